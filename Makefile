@@ -1,0 +1,43 @@
+# CONDA= on the command line forces a plain venv.
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --nbval -n 2 --dist loadscope
+
+.PHONY: env lab demo test test-full lint notebooks
+
+env: .venv/.built
+
+.venv/.built: environment.yml pyproject.toml
+	rm -rf .venv
+ifneq ($(CONDA),)
+	$(CONDA) env create --yes --quiet --prefix "$(CURDIR)/.venv" --file environment.yml
+else
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet -e ".[dev,pocl]"
+endif
+	touch $@
+
+lab: env
+	$(BIN)/jupyter lab notebooks/01_tour.ipynb
+
+demo: env
+	$(BIN)/workbench demo
+
+test: env
+	$(PYTEST)
+
+test-full: env
+	$(PYTEST) --full
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Run the notebooks again and save their outputs, which nbval compares against.
+notebooks: env
+	$(BIN)/jupyter nbconvert --to notebook --execute --inplace notebooks/*.ipynb \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)

@@ -1,0 +1,20 @@
+name: kernel-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - jupyterlab
+  - numpy
+  - matplotlib-base
+  - ipywidgets
+  - pyopencl
+  - pocl-cpu>=7
+  - numba
+  - ml_dtypes
+  - scipy
+  - pandas
+  - nbval
+  - pip
+  - pip:
+      - -e .[dev]

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the whole matrix of options")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        slow = [item for item in items if item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session")
+def full(request):
+    return request.config.getoption("--full")
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    """The OpenCL back end. WORKBENCH_TEST_DEVICE chooses the device by name."""
+    import workbench as wb
+
+    backend = wb.backend("opencl", device=os.environ.get("WORKBENCH_TEST_DEVICE"))
+    report = wb.check(wb.case("ReLU", (4,)), backend)
+    if report.verdict == "skip":
+        pytest.skip(report.findings[0].message)
+    return backend
+
+
+@pytest.fixture(params=["numba", "opencl"])
+def kernels(request):
+    """Each back end that has built-in kernels."""
+    return request.getfixturevalue("opencl") if request.param == "opencl" else "numba"
+
+
+@pytest.fixture(scope="session")
+def models():
+    if "WORKBENCH_TEST_MODELS" not in os.environ:
+        pytest.skip("set WORKBENCH_TEST_MODELS to a folder of real models")
+    return Path(os.environ["WORKBENCH_TEST_MODELS"])

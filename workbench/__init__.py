@@ -1,0 +1,30 @@
+"""The kernel workbench: is it rounding or a bug, where is it, and what do I change?"""
+
+from workbench.backends.choose import backend, devices
+from workbench.errors import KernelError, WorkbenchError
+from workbench.files.ncnn_param import case_from_param
+from workbench.layers.case import Case, case, cases
+from workbench.layers.registry import layer_names
+from workbench.options import Options
+from workbench.tensors.formats import round_to
+from workbench.verify.check import check, run
+from workbench.verify.judge import judge
+from workbench.verify.rules import compare
+
+__all__ = [
+    "Case",
+    "KernelError",
+    "Options",
+    "WorkbenchError",
+    "backend",
+    "case",
+    "case_from_param",
+    "cases",
+    "check",
+    "compare",
+    "devices",
+    "judge",
+    "layer_names",
+    "round_to",
+    "run",
+]

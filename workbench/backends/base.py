@@ -1,0 +1,71 @@
+"""What every back end takes and gives."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from workbench.errors import Unsupported
+from workbench.layers.case import Case
+from workbench.layers.placement import Placement
+from workbench.options import Options
+from workbench.tensors.arrays import Array
+from workbench.tensors.buffer import PLAIN_FILL, Fill
+
+
+@dataclass(frozen=True)
+class Ran:
+    """What really ran. `pack` is the widest that any tensor had."""
+
+    backend: str
+    device: str
+    pack: int
+    precision: str
+    rounding: str
+
+    def __str__(self) -> str:
+        return f"{self.backend}, pack {self.pack}, {self.precision}"
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case  # already rounded to storage
+    options: Options
+    placement: Placement
+    fill: Fill = PLAIN_FILL
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: tuple[Array, ...]
+    ran: Ran
+    seconds: float = 0.0  # in the kernel, without builds and copies
+    log: str = ""
+    damage: tuple[str, ...] = ()  # writes outside the outputs
+    untouched: tuple[Array, ...] = ()  # for each output, the elements that still hold the fill
+    dirty_lanes: bool = False  # an output's padding lanes are not zero
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A way to run a case. Make one with `backend`."""
+
+    name: str
+    isolate: bool = True
+    timeout: float = 30.0
+    # Our own kernels sum directly and keep intermediates wide, so their limit needs no slack.
+    built_in: ClassVar[bool] = False
+    # The kernel works in buffers that we allocate, poison and guard.
+    guarded: ClassVar[bool] = False
+
+    def execute(self, job: Job) -> Result:
+        """Run here, in this process. Raises Unsupported or Crashed."""
+        raise NotImplementedError
+
+    def source(self) -> str:
+        """How a replay line names it."""
+        return f'"{self.name}"'
+
+    def ran(self, job: Job, device: str) -> Ran:
+        placement = job.placement
+        if placement.precision == "fp64" and self.name != "reference":
+            raise Unsupported("only the reference computes in fp64")
+        return Ran(self.name, device, placement.pack, placement.precision, placement.rounding)

@@ -1,0 +1,88 @@
+"""From what a user names to a back end, and from a job to its result."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from workbench.backends.base import Backend, Job, Result
+from workbench.backends.function import Function
+from workbench.backends.ncnn_engine import Ncnn, NcnnVulkan
+from workbench.backends.numba_cpu import Numba
+from workbench.backends.opencl import OpenCL
+from workbench.backends.opencl_device import all_devices
+from workbench.backends.reference import Reference
+from workbench.backends.worker import WORKER, Outcome, Worker, guarded_call, pickled
+from workbench.errors import Crashed, Unsupported, known_names, one_of, require
+
+NAMED: dict[str, Backend] = {
+    each.name: each for each in (Reference(), Numba(), OpenCL(), Ncnn(), NcnnVulkan())
+}
+_SETTINGS = ("name", "device", "timeout", "isolate", "winograd", "sgemm")
+
+
+def backend(which: Any, /, **settings: Any) -> Backend:
+    """A back end with settings: `device`, `timeout`, `isolate`, `name`, or an engine's switches.
+
+    `which` is a name, a function of (case, options), or another back end.
+    """
+    if isinstance(which, Backend):
+        chosen = which
+    elif callable(which):
+        chosen = Function(name=getattr(which, "__name__", "kernel").strip("<>"), function=which)
+    else:
+        chosen = NAMED[one_of("backend", which, NAMED)]
+    if not settings:
+        return chosen
+    has = {field.name for field in fields(chosen)} - ({"name"} if chosen.name in NAMED else set())
+    known_names(f"{chosen.name} setting", settings, [name for name in _SETTINGS if name in has])
+    for name, value in settings.items():
+        if name == "timeout":
+            require(
+                isinstance(value, Real) and 0 < float(value) < 1e6,
+                f"timeout={value!r} must be seconds, above 0.",
+            )
+        elif name in ("name", "device"):
+            require(
+                isinstance(value, str) or (name, value) == ("device", None),
+                f"{name}={value!r} must be a string.",
+            )
+        else:
+            one_of(name, value, (True, False))
+    return replace(chosen, **settings)
+
+
+def devices() -> list[Backend]:
+    """The back ends that can run here, with one for each OpenCL device."""
+    found = [NAMED["reference"], NAMED["numba"]]
+    with suppress(Unsupported):
+        found += [OpenCL(device=name) for name in all_devices()]
+    for engine in (Ncnn(), NcnnVulkan()):
+        with suppress(Unsupported, Crashed):
+            call(engine, engine.device_name)
+            found.append(engine)
+    return found
+
+
+def execute(chosen: Backend, job: Job) -> Result:
+    """Raises Unsupported or Crashed."""
+    result, printed = call(chosen, partial(chosen.execute, job))
+    return replace(result, log=printed + result.log) if printed else result
+
+
+def call(
+    chosen: Backend, task: Callable[[], Outcome], worker: Worker = WORKER
+) -> tuple[Outcome, str]:
+    """Do `task` where this back end runs. Also gives what was printed in the worker."""
+    if not chosen.isolate:
+        return guarded_call(task), ""
+    message, was_used = pickled(task, getattr(chosen, "function", None)), worker.calls > 0
+    try:
+        return worker.call(message, chosen.timeout)
+    except Crashed:
+        # ncnn allocates for itself, unguarded, so an earlier case may have damaged the heap.
+        if not (isinstance(chosen, Ncnn) and was_used and worker.calls == 0):
+            raise
+        return worker.call(message, chosen.timeout)

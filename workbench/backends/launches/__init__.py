@@ -1,0 +1,1 @@
+"""How each layer calls its kernels. Each module maps layer names to functions in LAUNCHES."""

@@ -1,0 +1,237 @@
+"""Real ncnn, from its Python wheel, on the CPU or on Vulkan. A case runs as a one-layer network."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from workbench.backends.base import Backend, Job, Ran, Result
+from workbench.backends.worker import running
+from workbench.errors import Crashed, Unsupported
+from workbench.files.ncnn_bin import encode_weights
+from workbench.files.ncnn_param import SHAPE_HINTS, Line, format_lines, values_by_id
+from workbench.options import Options
+from workbench.tensors.arrays import Array, Shape
+from workbench.tensors.formats import FORMATS
+from workbench.tensors.layout import widest_pack
+
+
+@cache
+def wheel() -> Any:
+    try:
+        import ncnn
+    except ImportError as error:
+        raise Unsupported("ncnn is not installed: `pip install ncnn`") from error
+    return ncnn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ncnn(Backend):
+    name: str = "ncnn"
+    winograd: bool = True
+    sgemm: bool = True
+
+    def execute(self, job: Job) -> Result:
+        case, options = job.case, job.options
+        if not case.record.in_ncnn:
+            raise Unsupported(f"ncnn has no layer {case.layer}")
+        if options.pad_channels or not options.pack_inputs or not options.cast_inputs:
+            raise Unsupported("ncnn packs and casts its own inputs, and never pads channels")
+        if case.dtype not in ("float32", "int8", "int32"):
+            raise Unsupported(f"ncnn takes no {case.dtype} inputs")
+        ran = self.ran(job, self.device_name())
+        weights = encode_weights(case.record.weights(case.params), case.weights)
+        net = self.loaded(format_lines(_lines(job)), weights, options, ran.precision)
+        names = [f"out{i}" for i in range(len(case.output_shapes))]
+        feeds = {f"in{i}": x for i, x in enumerate(case.inputs)}
+        with running(self.timeout):
+            outputs, raw, seconds = extract(net, feeds, names)
+        outputs = [
+            y if layout.dtype in FORMATS else _as_integers(y, layout.dtype)
+            for y, layout in zip(outputs, job.placement.outputs, strict=True)
+        ]
+        return Result(tuple(outputs), self.confirmed(job, ran, net, raw), seconds)
+
+    def device_name(self) -> str:
+        return f"ncnn {wheel().__version__}, CPU"
+
+    def configure(self, opt: Any, options: Options, precision: str) -> None:
+        if precision.startswith("fp16") and not _cpu()["fp16"]:
+            raise Unsupported("ncnn ignores its fp16 options on this processor")
+        if precision == "fp16p":
+            raise Unsupported("ncnn has fp16p only on Vulkan")
+        if options.pack > _cpu()["pack"]:
+            raise Unsupported(f"ncnn's widest pack on this processor is {_cpu()['pack']}")
+
+    def loaded(self, param: str, weights: bytes, options: Options, precision: str) -> Any:
+        """A network with our options mapped to ncnn's. They must be set before it loads."""
+        net = new_net(precision, packing=options.pack > 1)
+        net.opt.num_threads = options.threads
+        net.opt.use_winograd_convolution, net.opt.use_sgemm_convolution = self.winograd, self.sgemm
+        self.configure(net.opt, options, precision)
+        if net.load_param_mem(param):
+            raise Crashed("ncnn refused the parameters.", param)
+        net.weights = weights  # ncnn borrows these bytes
+        if net.load_model_mem(weights):
+            raise Crashed("ncnn refused the weights.", param)
+        return net
+
+    def confirmed(self, job: Job, ran: Ran, net: Any, raw: Sequence[tuple[int, int]]) -> Ran:
+        """What ran, going by the layer and by its outputs before ncnn converted them."""
+        layer = net.layers()[len(job.case.inputs)]
+        inputs = [widest_pack(shape[0], _cpu()["pack"]) for shape in job.case.input_shapes]
+        packs_inputs = layer.support_packing and job.options.pack > 1
+        pack = max([*(pack for pack, _ in raw), *(inputs if packs_inputs else ())])
+        if pack > job.options.pack:
+            raise Unsupported(
+                f"ncnn packs this case by {pack}, and cannot be held to {job.options.pack}"
+            )
+        supported = {"bf16": layer.support_bf16_storage, "fp16": layer.support_fp16_storage}
+        if not supported.get(ran.precision[:4], True):
+            raise Unsupported(f"ncnn's {job.case.layer} ignores {ran.precision} on this processor")
+        rounding = _cpu()["bf16 rounding"] if ran.precision == "bf16s" else "nearest"
+        return _with_rounding(replace(ran, pack=pack), rounding, job.options)
+
+    def source(self) -> str:
+        off = "".join(
+            f", {name}=False" for name in ("winograd", "sgemm") if not getattr(self, name)
+        )
+        return f'wb.backend("{self.name}"{off})' if off else f'"{self.name}"'
+
+
+@dataclass(frozen=True, kw_only=True)
+class NcnnVulkan(Ncnn):
+    name: str = "ncnn-vulkan"
+
+    def device_name(self) -> str:
+        ncnn = wheel()
+        if not hasattr(ncnn, "get_gpu_count") or not ncnn.get_gpu_count():
+            raise Unsupported(
+                "ncnn finds no Vulkan device. Install your GPU's driver, or Mesa's for the CPU"
+                " (Debian: mesa-vulkan-drivers)."
+            )
+        return f"ncnn {ncnn.__version__}, {ncnn.get_gpu_info(ncnn.get_default_gpu_index()).device_name()}"
+
+    def configure(self, opt: Any, options: Options, precision: str) -> None:
+        if options.threads != 1:
+            raise Unsupported("a Vulkan device chooses its own threads")
+        if options.pack != 4:
+            raise Unsupported("on Vulkan, ncnn always packs by 4")
+        opt.use_vulkan_compute = True
+
+    def confirmed(self, job: Job, ran: Ran, net: Any, raw: Sequence[tuple[int, int]]) -> Ran:
+        if not net.layers()[len(job.case.inputs)].support_vulkan:
+            raise Unsupported(f"ncnn runs this {job.case.layer} on the CPU, not on Vulkan")
+        if not all(getattr(net.opt, flag) for flag in _FLAGS.get(ran.precision, ())):
+            raise Unsupported(f"ncnn turns {ran.precision} off on this Vulkan device")
+        tensors = (*job.placement.inputs, *job.placement.outputs)
+        if ran.precision == "fp16p" and any(layout.pack == 1 for layout in tensors):
+            raise Unsupported("ncnn's fp16p narrows unpacked tensors too, which makes it fp16s")
+        return _with_rounding(ran, "nearest", job.options)
+
+
+_FLAGS = {
+    "fp16p": ("use_fp16_packed",),
+    "fp16s": ("use_fp16_packed", "use_fp16_storage"),
+    "fp16a": ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic"),
+    "bf16s": ("use_bf16_storage",),
+}
+
+
+def new_net(precision: str, packing: bool) -> Any:
+    class Net(wheel().Net):  # type: ignore[misc]
+        """Unlike ncnn's, it takes attributes."""
+
+    net = Net()
+    for flag in {flag for flags in _FLAGS.values() for flag in flags}:
+        setattr(net.opt, flag, flag in _FLAGS.get(precision, ()))
+    net.opt.use_packing_layout, net.opt.use_vulkan_compute, net.opt.lightmode = (
+        packing,
+        False,
+        False,
+    )
+    return net
+
+
+def extract(
+    net: Any, feeds: dict[str, Array], names: Sequence[str]
+) -> tuple[list[Array], list[tuple[int, int]], float]:
+    """The blobs unpacked and widened, the (pack, bits) that each really had, and the seconds."""
+    extractor = net.create_extractor()
+    extractor.set_light_mode(False)
+    for name, values in feeds.items():
+        copy = np.array(values, order="C")  # ncnn.Mat ignores strides, and only borrows
+        extractor.input(name, wheel().Mat(copy).clone())
+    start = time.perf_counter()
+    raw = [_blob(extractor, name, 1) for name in names]
+    seconds = time.perf_counter() - start
+    outputs = [np.array(_blob(extractor, name, 0)) for name in names]
+    return outputs, [(mat.elempack, mat.elembits()) for mat in raw], seconds
+
+
+def _blob(extractor: Any, name: str, form: int) -> Any:
+    status, mat = extractor.extract(name, form)
+    if status or mat.empty():
+        raise Crashed(f"ncnn gave no blob {name!r}: it returned {status}.")
+    return mat
+
+
+def _as_integers(values: Array, dtype: str) -> Array:
+    """ncnn widens int8 to float on the way out, and calls int32 bits float."""
+    return values.view(dtype) if dtype == "int32" else values.astype(dtype)
+
+
+def _with_rounding(ran: Ran, rounding: str, options: Options) -> Ran:
+    if options.rounding not in (None, rounding):
+        raise Unsupported(f"ncnn's rounding here is {rounding!r}")
+    return replace(ran, rounding=rounding)
+
+
+def _lines(job: Job) -> list[Line]:
+    case = job.case
+
+    def hints(shapes: Sequence[Shape]) -> dict[int, Any]:
+        if not job.options.shape_hint:
+            return {}
+        # Each is dims, w, h, d, c.
+        full = {1: (0, -1, -1, -1), 2: (1, 0, -1, -1), 3: (2, 1, -1, 0), 4: (3, 2, 1, 0)}
+        return {
+            SHAPE_HINTS: tuple(
+                n for s in shapes for n in (len(s), *((*s, 1)[i] for i in full[len(s)]))
+            )
+        }
+
+    bottoms = tuple(f"in{i}" for i in range(len(case.inputs)))
+    tops = tuple(f"out{i}" for i in range(len(case.output_shapes)))
+    values = values_by_id(case.record, case.params) | hints(case.output_shapes)
+    inputs = zip(bottoms, case.input_shapes, strict=True)
+    return [
+        *(Line("Input", name, (), (name,), hints([shape])) for name, shape in inputs),
+        Line(case.layer, "layer", bottoms, tops, values),
+    ]
+
+
+@cache
+def _cpu() -> dict[str, Any]:
+    """What this build does on this processor, found by running a ReLU."""
+
+    def relu(precision: str, value: float) -> tuple[float, int, int]:
+        net = new_net(precision, packing=True)
+        net.load_param_mem(
+            format_lines(
+                [Line("Input", "a", (), ("a",), {}), Line("ReLU", "b", ("a",), ("b",), {})]
+            )
+        )
+        net.load_model_mem(b"")
+        outputs, raw, _ = extract(net, {"a": np.full((16, 4, 4), value, np.float32)}, ["b"])
+        return float(outputs[0].flat[0]), *raw[0]
+
+    tie, above = (relu("bf16s", 1 + part * 2.0**-7)[0] > 1 for part in (0.5, 0.75))
+    return {
+        "pack": max(relu("fp32", 1)[1], relu("fp16a", 1)[1]),
+        "fp16": relu("fp16s", 1)[2] == 16,
+        "bf16 rounding": "away" if tie else "nearest" if above else "truncate",
+    }

@@ -1,0 +1,142 @@
+"""One line of an ncnn .param file: reading it, writing it, and making a case of it."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.errors import WorkbenchError, require
+from workbench.layers import registry
+from workbench.layers.case import Case, case
+from workbench.layers.record import Layer, Param
+
+MAGIC = "7767517"
+SHAPE_HINTS, FEATURE_MASK = 30, 31
+_ARRAY_IDS = -23300
+_INTEGER = re.compile(r"[+-]?[0-9]+")
+_FLOAT = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Line:
+    layer: str
+    name: str
+    bottoms: tuple[str, ...]
+    tops: tuple[str, ...]
+    values: Mapping[int, Any]  # by id: a number, a string or a tuple of numbers
+
+
+def parse_line(text: str) -> Line:
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape, lexer.quotes = True, "", "", '"'
+    try:
+        words = list(lexer)
+    except ValueError as error:
+        raise WorkbenchError("a quoted string is not closed.") from error
+    require(
+        len(words) >= 4 and all(re.fullmatch("[0-9]{1,6}", word) for word in words[2:4]),
+        "a layer's line starts with its type, its name and its counts of inputs and outputs,"
+        f" not {' '.join(words[:4])[:80]!r}.",
+    )
+    inputs, outputs = int(words[2]), int(words[3])
+    blobs, pairs = words[4 : 4 + inputs + outputs], words[4 + inputs + outputs :]
+    require(
+        len(blobs) == inputs + outputs and not any(re.match(r"-?[0-9]+=", blob) for blob in blobs),
+        f"the counts promise {inputs + outputs} blob names, but there are fewer.",
+    )
+    values: dict[int, Any] = {}
+    for pair in pairs:
+        id, value = _pair(pair)
+        require(id not in values, f"parameter {id} is given twice.")
+        values[id] = value
+    return Line(words[0], words[1], tuple(blobs[:inputs]), tuple(blobs[inputs:]), values)
+
+
+def _pair(word: str) -> tuple[int, Any]:
+    key, _, text = word.partition("=")
+    require(
+        re.fullmatch("-?[0-9]{1,6}", key) and text, f"{word[:80]!r} is not of the form id=value."
+    )
+    id = int(key)
+    if id > _ARRAY_IDS and text[0].isalpha() and not _FLOAT.fullmatch(text):
+        return id, text
+    items = text.removesuffix(",").split(",")
+    if not all(len(item) < 100 and _FLOAT.fullmatch(item) for item in items):
+        require(
+            id > _ARRAY_IDS and re.search(r"[0-9][whdc]", text),
+            f"{word[:80]!r} does not hold numbers.",
+        )
+        return id, text  # an expression over the inputs' shapes
+    numbers = tuple(int(item) if _INTEGER.fullmatch(item) else float(item) for item in items)
+    if id > _ARRAY_IDS:
+        return id, numbers if "," in text else numbers[0]
+    require(
+        numbers[0] == len(numbers) - 1,
+        f"the array {key} says that it has {numbers[0]} values, but has {len(numbers) - 1}.",
+    )
+    return _ARRAY_IDS - id, numbers[1:]
+
+
+def named_params(record: Layer, line: Line) -> dict[str, Any]:
+    """The line's parameters by name. One that the layer does not support is refused."""
+    by_id = {param.id: param for param in record.params}
+    params = {param.name: param.in_file for param in record.params if param.in_file is not None}
+    for id, value in line.values.items():
+        if id not in (SHAPE_HINTS, FEATURE_MASK):
+            known = ", ".join(f"{param.id} ({param.name})" for param in record.params) or "none"
+            require(id in by_id, f"{record.name} has no parameter {id}. It has: {known}.")
+            params[by_id[id].name] = value
+    return params
+
+
+def format_line(line: Line) -> str:
+    """In the syntax that every version of ncnn reads alike."""
+
+    def number(value: Any) -> str:
+        return f"{value:.8e}" if isinstance(value, float) else str(value)
+
+    def pair(id: int, value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"{_ARRAY_IDS - id}={','.join(map(number, (len(value), *value)))}"
+        return f'{id}="{value}"' if isinstance(value, str) else f"{id}={number(value)}"
+
+    counts = (str(len(line.bottoms)), str(len(line.tops)))
+    pairs = (pair(id, value) for id, value in line.values.items())
+    return " ".join((line.layer, line.name, *counts, *line.bottoms, *line.tops, *pairs))
+
+
+def format_lines(lines: Sequence[Line]) -> str:
+    counts = f"{len(lines)} {sum(len(line.tops) for line in lines)}"
+    return "\n".join((MAGIC, counts, *map(format_line, lines))) + "\n"
+
+
+def values_by_id(record: Layer, params: Mapping[str, Any]) -> dict[int, Any]:
+    """What a line must say: the parameters that ncnn would not assume."""
+
+    def assumed(param: Param) -> Any:
+        if param.follows:
+            return params[param.follows]
+        return param.default if param.in_file is None else param.in_file
+
+    return {
+        param.id: params[param.name]
+        for param in record.params
+        if param.id is not None and params[param.name] != assumed(param)
+    }
+
+
+def case_from_param(line: str, *inputs: Any, **keywords: Any) -> Case:
+    """The case for a line pasted from a .param file. The other arguments are those of `case`."""
+    require(isinstance(line, str), f"line={line!r} must be a line of a .param file.")
+    try:
+        parsed = parse_line(line.lstrip("\ufeff"))
+        record = registry.record(parsed.layer)
+        require(
+            len(inputs) == len(parsed.bottoms),
+            f"it has {len(parsed.bottoms)} input(s), so give as many shapes or arrays, not {len(inputs)}.",
+        )
+        params = named_params(record, parsed) | record.from_blobs(len(parsed.tops))
+    except WorkbenchError as error:
+        raise WorkbenchError(f"In the .param line: {error}") from None
+    return case(parsed.layer, *inputs, **params | keywords)

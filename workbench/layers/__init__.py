@@ -1,0 +1,1 @@
+"""What each layer means: parameters, shapes, reference, probes and sample cases."""

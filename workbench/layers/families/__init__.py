@@ -1,0 +1,1 @@
+"""One module per layer family. Each lists its records in LAYERS."""

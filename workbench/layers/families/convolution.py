@@ -1,0 +1,200 @@
+"""Convolutions: one grouped, N-dimensional sum of products."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import require
+from workbench.layers import winograd
+from workbench.layers.bounded import Bounded, joined
+from workbench.layers.case import Case
+from workbench.layers.functions import activated, activation_params, check_activation
+from workbench.layers.probes import Probe, weighted_sum_probe
+from workbench.layers.record import (
+    Layer,
+    Param,
+    Params,
+    Sample,
+    Shapes,
+    Weight,
+    check_rank,
+    flag,
+    sample,
+)
+from workbench.layers.sums import matmul
+from workbench.layers.windows import Window, check_fit, pads, patches, spatial_axes, split_padding
+from workbench.tensors.arrays import Shape
+
+SAME_UPPER, SAME_LOWER = -233, -234
+_COLUMN_ELEMENTS = 1 << 20  # of the im2col matrix, at a time
+
+
+def _axes(p: Params) -> str:
+    return "".join(axis for axis in "dhw" if f"kernel_{axis}" in p)
+
+
+def _kernel(p: Params) -> Shape:
+    return tuple(p[f"kernel_{axis}"] for axis in _axes(p))
+
+
+def windows(p: Params, shape: Shape) -> list[Window]:
+    given = {pad for axis in _axes(p) for pad in pads(p, axis)}
+    same = given in ({SAME_UPPER}, {SAME_LOWER})
+    require(
+        same or min(given) >= 0,
+        f"the pads {sorted(given)} must all be 0 or more, or all -233 or all -234 (SAME).",
+    )
+    result = []
+    for axis, length in zip(_axes(p), shape[1:], strict=True):
+        window = Window(length, p[f"kernel_{axis}"], p[f"stride_{axis}"], p[f"dilation_{axis}"])
+        before, after = pads(p, axis)
+        if same:
+            before, after = split_padding(window.same_padding, upper=before == SAME_UPPER)
+        result.append(replace(window, before=before, after=after))
+    return result
+
+
+def _derive(p: Params, shapes: Shapes) -> dict[str, Any]:
+    check_rank(shapes[0], len(_axes(p)) + 1)
+    channels, group = shapes[0][0], p.get("group", 1)
+    require(
+        channels % group == 0 and p.num_output % group == 0,
+        f"group={group} must divide the {channels} input channels and num_output={p.num_output}.",
+    )
+    return {"weight_data_size": p.num_output * channels // group * math.prod(_kernel(p))}
+
+
+def _shapes(p: Params, shapes: Shapes) -> Shapes:
+    check_activation(p)
+    geometry = windows(p, shapes[0])
+    check_fit(geometry)
+    return [(p.num_output, *(window.outputs for window in geometry))]
+
+
+def _weights(p: Params) -> dict[str, Weight]:
+    channels = p.weight_data_size // p.num_output // math.prod(_kernel(p))
+    weights = {"weight_data": Weight((p.num_output, channels, *_kernel(p)), tagged=True)}
+    if p.bias_term:
+        weights["bias_data"] = Weight((p.num_output,))
+    return weights
+
+
+def convolve(
+    padded: Bounded, weight: Bounded, bias: Bounded | None, geometry: list[Window], group: int
+) -> Bounded:
+    """Multiply the weights by the im2col matrix, a few rows of the output at a time."""
+    outputs, rank = weight.shape[0], len(geometry)
+    view = padded.move(partial(patches, windows=geometry))
+    matrix = weight.reshape(group, outputs // group, -1)
+    start = None if bias is None else bias.reshape(group, -1, 1)
+    rows = geometry[0].outputs
+    step = max(1, _COLUMN_ELEMENTS * rows // view.value.size)
+    parts = []
+    for first in range(0, rows, step):
+        columns = view[(slice(None),) * (rank + 1) + (slice(first, first + step),)]
+        parts.append(matmul(matrix, columns.reshape(group, matrix.shape[-1], -1), start))
+    y = joined(lambda *arrays: np.concatenate(arrays, axis=-1), *parts)
+    return y.reshape(outputs, *(window.outputs for window in geometry))
+
+
+def _reference(
+    p: Params, x: Bounded, weight_data: Bounded, bias_data: Bounded | None = None
+) -> Bounded:
+    geometry, group = windows(p, x.shape), p.get("group", 1)
+    padded = x.pad([(0, 0), *((w.before, w.after) for w in geometry)], p.pad_value)
+    y = convolve(padded, weight_data, bias_data, geometry, group)
+    if x.arithmetic.transform != "none":
+        grouped = weight_data.value.reshape(group, -1, weight_data.shape[1], math.prod(_kernel(p)))
+        y = y.loosened(limit=winograd.allowance(padded, grouped, geometry, y.value))
+    return activated(y, p)
+
+
+def _probe(case: Case) -> Probe:
+    taps = (f"tap {axis}" for axis in spatial_axes(len(_axes(case.params))))
+    return weighted_sum_probe(case, ("input channel", *taps))
+
+
+_PARAMS = (
+    Param("num_output", 0, least=1),
+    Param("kernel_w", 1, least=1),
+    Param("dilation_w", 2, 1, least=1),
+    Param("stride_w", 3, 1, least=1),
+    Param("pad_left", 4),
+    Param("pad_right", 15, follows="pad_left"),
+    Param("pad_value", 18, 0.0, kind="float"),
+    flag("bias_term", 5),
+    Param("weight_data_size", 6),
+    *activation_params(),
+)
+_HEIGHT = (
+    Param("kernel_h", 11, follows="kernel_w", least=1),
+    Param("dilation_h", 12, follows="dilation_w", least=1),
+    Param("stride_h", 13, follows="stride_w", least=1),
+    Param("pad_top", 14, follows="pad_left"),
+    Param("pad_bottom", 16, follows="pad_top"),
+)
+_DEPTH = (
+    Param("kernel_d", 21, follows="kernel_w", least=1),
+    Param("dilation_d", 22, follows="dilation_w", least=1),
+    Param("stride_d", 23, follows="stride_w", least=1),
+    Param("pad_front", 24, follows="pad_left"),
+    Param("pad_behind", 17, follows="pad_front"),
+)
+
+
+def _layer(name: str, params: tuple[Param, ...], *samples: Sample) -> Layer:
+    return Layer(
+        name=name,
+        params=_PARAMS + params,
+        derive=_derive,
+        shapes=_shapes,
+        weights=_weights,
+        reference=_reference,
+        probe=_probe,
+        samples=samples,
+    )
+
+
+def _fused(kind: int, *values: float) -> dict[str, Any]:
+    return {"bias_term": 1, "activation_type": kind, "activation_params": values}
+
+
+LAYERS = (
+    _layer(
+        "Convolution",
+        _HEIGHT,
+        sample((16, 9, 7), num_output=32, kernel_w=3, pad_left=1, bias_term=1),
+        sample((1, 1, 1), num_output=1, kernel_w=1),
+        sample((13, 9, 7), num_output=24, kernel_w=3, **_fused(1)),
+        sample((8, 6, 5), num_output=15, kernel_w=1, **_fused(2, 0.1)),
+        sample((3, 15, 17), num_output=16, kernel_w=7, stride_w=2, pad_left=3, **_fused(3, 0, 6)),
+        sample((12, 9, 10), num_output=4, kernel_w=3, dilation_w=2, pad_left=-233, **_fused(4)),
+        sample((4, 8, 9), num_output=17, kernel_w=2, stride_w=2, pad_left=-234, **_fused(5)),
+        sample((17, 5, 8), num_output=8, kernel_w=5, kernel_h=1, **_fused(6, 0.2, 0.5)),
+        sample((7, 4, 6), num_output=12, kernel_w=3, pad_left=2, pad_top=0, pad_value=-0.75),
+    ),
+    _layer(
+        "ConvolutionDepthWise",
+        (*_HEIGHT, Param("group", 7, 1, least=1)),
+        sample((16, 9, 7), num_output=16, group=16, kernel_w=3, pad_left=1, bias_term=1),
+        sample((3, 7, 6), num_output=3, group=3, kernel_w=5, bias_term=1),
+        sample((24, 8, 9), num_output=24, group=24, kernel_w=3, stride_w=2, pad_left=-233),
+        sample((12, 7, 7), num_output=12, group=12, kernel_w=2, dilation_w=2, **_fused(3, 0, 6)),
+        sample((15, 1, 5), num_output=15, group=15, kernel_w=3, pad_left=1, pad_value=0.5),
+        sample((8, 5, 6), num_output=32, group=2, kernel_w=3, **_fused(1)),
+        sample((12, 5, 4), num_output=24, group=4, kernel_w=1, bias_term=1),
+        sample((4, 6, 5), num_output=8, group=4, kernel_w=3, pad_left=1),
+    ),
+    _layer(
+        "Convolution3D",
+        _HEIGHT + _DEPTH,
+        sample((8, 6, 5, 7), num_output=16, kernel_w=3, pad_left=1, bias_term=1),
+        sample((1, 1, 1, 1), num_output=1, kernel_w=1),
+        sample((3, 7, 6, 5), num_output=12, kernel_w=2, stride_w=2, pad_left=-233, **_fused(1)),
+        sample((16, 5, 4, 3), num_output=7, kernel_w=1, kernel_d=3, dilation_d=2, bias_term=1),
+        sample((4, 3, 5, 5), num_output=24, kernel_w=3, pad_front=2, pad_behind=0, pad_value=1.0),
+    ),
+)

@@ -1,0 +1,160 @@
+"""Pooling: the maximum or the mean of a box, for windows, adaptive boxes and whole channels."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from workbench.errors import require
+from workbench.layers.bounded import Bounded, joined
+from workbench.layers.case import Case
+from workbench.layers.probes import Probe, input_sum_probe
+from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, flag, sample
+from workbench.layers.sums import divided, largest, total
+from workbench.layers.windows import Window, check_fit, pads, split_padding
+from workbench.tensors.arrays import Array, Shape
+
+MAX, AVERAGE = 0, 1
+FULL, VALID, SAME_UPPER, SAME_LOWER = range(4)
+_KEEP = -233
+
+
+@dataclass(frozen=True)
+class _Boxes:
+    """Along one axis: where each output's box starts and stops, and what its mean divides by."""
+
+    start: Array
+    stop: Array
+    count: Array
+
+
+def axes_of(p: Params) -> str:
+    return "".join(axis for axis in "dhw" if f"kernel_{axis}" in p)
+
+
+def windows(p: Params, shape: Shape) -> list[Window]:
+    result = []
+    for axis, length in zip(axes_of(p), shape[1:], strict=True):
+        kernel, stride = p[f"kernel_{axis}"], p[f"stride_{axis}"]
+        require(kernel > 0, f"kernel_{axis}={kernel} must be 1 or more, unless pooling is global.")
+        window, (before, after) = Window(length, kernel, stride), pads(p, axis)
+        if p.pad_mode in (SAME_UPPER, SAME_LOWER):
+            require(before == after == 0, f"pad_mode={p.pad_mode} (SAME) takes no pads of its own.")
+            before, after = split_padding(window.same_padding, upper=p.pad_mode == SAME_UPPER)
+        elif p.pad_mode == FULL and before + length + after >= kernel:
+            after += -(before + length + after - kernel) % stride
+        result.append(replace(window, before=before, after=after))
+    check_fit(result)
+    return result
+
+
+def counts_padding(p: Params) -> bool:
+    """In the SAME modes ncnn counts the padding, whatever avgpool_count_include_pad says."""
+    return bool(p.avgpool_count_include_pad) or p.pad_mode in (SAME_UPPER, SAME_LOWER)
+
+
+def _boxes(p: Params, shape: Shape) -> list[_Boxes]:
+    boxes = []
+    if p.global_pooling or p.adaptive_pooling:
+        for axis, length in zip(axes_of(p), shape[1:], strict=True):
+            count = 1 if p.global_pooling else p[f"out_{axis}"]
+            count = length if count == _KEEP else count
+            require(count > 0, f"out_{axis}={count} must be 1 or more, or -233 to keep the length.")
+            index = np.arange(count)
+            start, stop = length * index // count, -(-length * (index + 1) // count)
+            boxes.append(_Boxes(start, stop, stop - start))
+        return boxes
+    for axis, window in zip(axes_of(p), windows(p, shape), strict=True):
+        first = np.arange(window.outputs) * window.stride - window.before
+        start, stop = np.maximum(first, 0), np.minimum(first + window.kernel, window.length)
+        require(
+            (stop > start).all(),
+            f"along {axis}, a window of kernel_{axis}={window.kernel} and stride_{axis}="
+            f"{window.stride} holds only padding, and has no defined result. Use less padding, a"
+            " smaller stride or pad_mode=1.",
+        )
+        count = np.full_like(start, window.kernel) if counts_padding(p) else stop - start
+        boxes.append(_Boxes(start, stop, count))
+    return boxes
+
+
+def _shapes(p: Params, shapes: Shapes) -> Shapes:
+    check_rank(shapes[0], len(axes_of(p)) + 1)
+    lengths = [len(boxes.start) for boxes in _boxes(p, shapes[0])]
+    return [shapes[0][:1] if p.global_pooling else (shapes[0][0], *lengths)]
+
+
+def _reference(p: Params, x: Bounded) -> Bounded:
+    shape = _shapes(p, [x.shape])[0]
+    outside = Bounded(np.array(-np.inf if p.pooling_type == MAX else 0.0), x.arithmetic)
+    all_boxes, count = _boxes(p, x.shape), np.ones(())
+    # Each spatial axis becomes two: the output, and the place in its box.
+    for done, boxes in enumerate(all_boxes):
+        axis = 1 + 2 * done
+        index = boxes.start[:, None] + np.arange((boxes.stop - boxes.start).max())
+        inside = (index < boxes.stop[:, None]).reshape(
+            index.shape + (1,) * (len(x.shape) - axis - 1)
+        )
+
+        def gather(
+            array: Array,
+            fill: Array,
+            index: Array = index,
+            inside: Array = inside,
+            axis: int = axis,
+        ) -> Array:
+            return np.where(inside, array.take(index, axis, mode="clip"), fill)
+
+        x = joined(gather, x, outside)
+        count = np.multiply.outer(count, boxes.count[:, None])
+    within = tuple(range(2, 2 * len(all_boxes) + 1, 2))
+    y = largest(x, within) if p.pooling_type == MAX else divided(total(x, within), count)
+    return y.reshape(*shape)
+
+
+def _probe(case: Case) -> Probe | None:
+    if case.params.pooling_type == MAX:
+        return None
+    axes = axes_of(case.params)
+    return input_sum_probe(case, range(1, len(axes) + 1), [f"input {axis}" for axis in axes])
+
+
+_PARAMS = (
+    Param("pooling_type", 0, choices=(MAX, AVERAGE)),
+    Param("kernel_w", 1, least=0),
+    Param("kernel_h", 11, follows="kernel_w", least=0),
+    Param("stride_w", 2, 1, least=1),
+    Param("stride_h", 12, follows="stride_w", least=1),
+    Param("pad_left", 3, least=0),
+    Param("pad_right", 14, follows="pad_left", least=0),
+    Param("pad_top", 13, follows="pad_left", least=0),
+    Param("pad_bottom", 15, follows="pad_top", least=0),
+    flag("global_pooling", 4),
+    Param("pad_mode", 5, choices=(FULL, VALID, SAME_UPPER, SAME_LOWER)),
+    flag("avgpool_count_include_pad", 6),
+    flag("adaptive_pooling", 7),
+    Param("out_w", 8),
+    Param("out_h", 18, follows="out_w"),
+)
+
+LAYERS = (
+    Layer(
+        name="Pooling",
+        params=_PARAMS,
+        shapes=_shapes,
+        reference=_reference,
+        probe=_probe,
+        samples=(
+            sample((16, 9, 7), pooling_type=1, kernel_w=3, stride_w=2, pad_left=1),
+            sample((1, 1, 1), kernel_w=1),
+            sample((24, 8, 7), kernel_w=2, stride_w=2),
+            sample((13, 9, 10), kernel_w=3, stride_w=2, pad_left=1, pad_mode=1),
+            sample((8, 6, 7), pooling_type=1, kernel_w=3, pad_left=1, avgpool_count_include_pad=1),
+            sample((12, 7, 6), pooling_type=1, kernel_w=3, kernel_h=2, stride_w=2, pad_mode=2),
+            sample((4, 5, 8), kernel_w=2, pad_mode=3),
+            sample((32, 7, 7), pooling_type=1, global_pooling=1),
+            sample((15, 3, 5), global_pooling=1),
+            sample((16, 7, 10), pooling_type=1, adaptive_pooling=1, out_w=4, out_h=3),
+            sample((3, 5, 9), adaptive_pooling=1, out_w=2, out_h=-233),
+        ),
+    ),
+)

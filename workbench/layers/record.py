@@ -1,0 +1,174 @@
+"""The record that declares a layer. Tests, controls, file readers and docs all read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, known_names, one_of, require
+from workbench.layers.data import Domain
+from workbench.tensors.arrays import Array, Shape
+
+if TYPE_CHECKING:
+    from workbench.layers.bounded import Bounded
+    from workbench.layers.case import Case
+    from workbench.layers.placement import Placement
+    from workbench.layers.probes import Probe
+
+
+class Params(Mapping[str, Any]):
+    """A read-only mapping whose entries are attributes too."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self.__dict__.update(entries)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.__dict__[name]
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("A case is immutable: use case.replace().")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dict__)
+
+    def __len__(self) -> int:
+        return len(self.__dict__)
+
+    def __repr__(self) -> str:
+        return repr(self.__dict__)
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    id: int | None  # in a .param file
+    default: Any = 0
+    follows: str | None = None  # an earlier parameter whose value is the default
+    kind: Literal["int", "float", "ints", "floats", "text"] = "int"
+    choices: tuple[Any, ...] = ()
+    least: int | None = None
+    in_file: Any = None  # what a .param file means by leaving it out, where that is not the default
+
+    def checked(self, value: Any) -> Any:
+        if self.choices:
+            return one_of(self.name, value, self.choices)
+        if self.kind == "text":
+            require(isinstance(value, str), f"{self.name}={value!r} must be a string.")
+            return value
+        if self.kind in ("ints", "floats"):
+            items = value if isinstance(value, list | tuple) or np.ndim(value) else [value]
+            return tuple(self._number(item) for item in items)
+        return self._number(value)
+
+    def _number(self, value: Any) -> int | float:
+        if self.kind.startswith("float"):
+            require(isinstance(value, Real), f"{self.name}={value!r} must be a number.")
+            return float(value)
+        require(
+            isinstance(value, Integral) and -(2**31) <= int(value) < 2**31,
+            f"{self.name}={value!r} must be a whole number that fits in 32 bits.",
+        )
+        if self.least is not None and value < self.least:
+            raise WorkbenchError(f"{self.name}={value!r} must be {self.least} or more.")
+        return int(value)
+
+
+def flag(name: str, id: int | None, default: int = 0) -> Param:
+    return Param(name, id, default, choices=(0, 1))
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One of a layer's weight arrays, listed in the order of a .bin file."""
+
+    shape: Shape
+    tagged: bool = False  # in a .bin file it starts with a tag that gives its type
+    dtype: str = "float32"
+    narrowed: bool = True  # it is rounded to the storage format; quantisation scales are not
+    domain: Domain = field(default_factory=Domain)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The arguments of one call of `case`."""
+
+    inputs: tuple[Shape, ...]
+    keywords: dict[str, Any]
+
+
+def sample(*inputs: Shape, **keywords: Any) -> Sample:
+    return Sample(inputs, keywords)
+
+
+Shapes = Sequence[Shape]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    name: str
+    params: tuple[Param, ...] = ()
+    # The output shapes. It raises WorkbenchError for inputs and parameters that do not fit.
+    shapes: Callable[[Params, Shapes], Shapes]
+    # Takes the parameters, then each input, then each weight by name.
+    reference: Callable[..., Bounded | Sequence[Bounded]]
+    samples: Iterable[Sample]
+    # The number of inputs, or None for any number from one up.
+    arity: Callable[[Params], int | None] = lambda p: 1
+    # Parameters that follow from the input shapes, such as weight_data_size.
+    derive: Callable[[Params, Shapes], dict[str, Any]] = lambda p, shapes: {}
+    weights: Callable[[Params], dict[str, Weight]] = lambda p: {}
+    # The element types that inputs may have, the default first; and the outputs' type, given that.
+    dtypes: Callable[[Params], Sequence[str]] = lambda p: ("float32",)
+    output_dtype: Callable[[Params, str], str] = lambda p, dtype: dtype
+    domain: Callable[[Params, int], Domain] = lambda p, index: Domain()
+    probe: Callable[[Case], Probe | None] = lambda case: None
+    # The same case in its int8 form, for precision="int8".
+    quantize: Callable[[Case], Case] | None = None
+    # For layers whose parameters, not the options, decide a pack or a format.
+    place: Callable[[Params, Placement], Placement] = lambda p, placement: placement
+    # Parameters that a .param line gives only through its number of output blobs.
+    from_blobs: Callable[[int], dict[str, Any]] = lambda outputs: {}
+    in_place: bool = False  # kernels get one buffer as both the first input and the output
+    strided: bool = False  # inputs may have `strides`
+    in_ncnn: bool = True
+
+    def resolve(self, given: Mapping[str, Any]) -> Params:
+        """Every parameter, checked, with defaults filled in."""
+        known_names("parameter", given, (param.name for param in self.params))
+        values: dict[str, Any] = {}
+        for param in self.params:
+            default = values[param.follows] if param.follows else param.default
+            values[param.name] = param.checked(given.get(param.name, default))
+        return Params(values)
+
+
+def same_shape(p: Params, shapes: Shapes) -> Shapes:
+    check_rank(shapes[0], 1, 2, 3, 4)
+    return [shapes[0]]
+
+
+def check_rank(shape: Shape, *ranks: int) -> None:
+    forms = {1: "(w,)", 2: "(h, w)", 3: "(c, h, w)", 4: "(c, d, h, w)"}
+    require(
+        len(shape) in ranks,
+        f"the input has shape {shape}, but must be {' or '.join(forms[r] for r in ranks)},"
+        " with no batch axis.",
+    )
+
+
+def checked_axis(axis: int, shape: Shape) -> int:
+    rank = len(shape)
+    require(-rank <= axis < rank, f"axis={axis} must be from {-rank} to {rank - 1} for {shape}.")
+    return axis % rank
+
+
+def per_channel(values: Any, like: Bounded | Array) -> Any:
+    """A vector shaped to broadcast along the outermost axis of `like`."""
+    return values.reshape(-1, *[1] * (len(like.shape) - 1))

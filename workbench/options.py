@@ -1,0 +1,51 @@
+"""How a case is run. Every function takes these as keywords, under the same names."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from workbench.errors import known_names, one_of, whole_number
+
+PACKS = (1, 4, 8, 16)
+FLOAT_PRECISIONS = ("fp32", "fp16p", "fp16s", "fp16a", "bf16s")
+PRECISIONS = (*FLOAT_PRECISIONS, "int8", "fp64")
+ROUNDINGS = ("nearest", "away", "truncate")
+
+_CHOICES = {"pack": PACKS, "precision": PRECISIONS, "rounding": (None, *ROUNDINGS)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/api.md gives the meaning of each option."""
+
+    pack: int = 1
+    precision: str = "fp32"
+    pad_channels: bool = False
+    rounding: str | None = None
+    shape_hint: bool = False
+    threads: int = 1
+    pack_inputs: bool = True
+    cast_inputs: bool = True
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name == "threads":
+                value = whole_number(name, value, 1)
+            else:
+                value = one_of(name, value, _CHOICES.get(name, (False, True)))
+            object.__setattr__(self, name, value)
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {
+            f.name: getattr(self, f.name)
+            for f in fields(self)
+            if getattr(self, f.name) != f.default
+        }
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def parse_options(keywords: dict[str, Any]) -> Options:
+    known_names("option", keywords, OPTION_NAMES)
+    return Options(**keywords)

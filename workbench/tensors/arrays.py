@@ -1,0 +1,62 @@
+"""Users' arrays and shapes, checked on the way in."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.errors import WorkbenchError, require
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+MAX_ELEMENTS = 2**30  # kernels index with 32-bit integers
+
+
+def as_array(argument: str, values: Any) -> Array:
+    """An array of real numbers, from an array, nested lists or a PyTorch tensor."""
+    if hasattr(values, "detach"):
+        tensor = values.detach().cpu()
+        values = tensor.float() if "bfloat16" in str(tensor.dtype) else tensor
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise WorkbenchError(f"{argument} is not an array of numbers: {error}") from error
+    if array.dtype == ml_dtypes.bfloat16:
+        return array.astype(np.float32)
+    require(array.dtype.kind in "biuf", f"{argument} must hold real numbers, not {array.dtype}.")
+    return array
+
+
+def checked_shape(argument: str, shape: Any) -> Shape:
+    require(
+        len(shape) and all(isinstance(n, int | np.integer) and n > 0 for n in shape),
+        f"{argument} has shape {tuple(shape)}: it needs at least one axis, and every length must"
+        " be a whole number, 1 or more.",
+    )
+    shape = tuple(map(int, shape))
+    require(
+        math.prod(shape) <= MAX_ELEMENTS,
+        f"{argument} has shape {shape}, which is over the limit of {MAX_ELEMENTS:,} elements.",
+    )
+    return shape
+
+
+def axis_names(rank: int) -> tuple[str, ...]:
+    named = {1: "w", 2: "hw", 3: "chw", 4: "cdhw"}
+    return tuple(named.get(rank, (f"axis{i}" for i in range(rank))))
+
+
+def index_text(flat: int, shape: Shape) -> str:
+    """A flat index as `c=15 h=2 w=4`."""
+    index = np.unravel_index(flat, shape)
+    return " ".join(f"{name}={i}" for name, i in zip(axis_names(len(shape)), index, strict=True))
+
+
+def relative_l2(expected: Array, actual: Array) -> float:
+    with np.errstate(all="ignore"):
+        expected = expected.astype(np.float64, copy=False)
+        error = np.linalg.norm((actual - expected).ravel())
+        return float(error / np.linalg.norm(expected.ravel())) if error else 0.0

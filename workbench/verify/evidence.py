@@ -1,0 +1,111 @@
+"""One output beside what was expected of it, with each element graded."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from workbench.layers.bounded import CHEAP, Arithmetic
+from workbench.layers.case import Case
+from workbench.layers.evaluate import Expectation
+from workbench.layers.placement import Placement
+from workbench.tensors.arrays import Array, index_text
+from workbench.tensors.formats import Format
+from workbench.tensors.layout import Layout
+from workbench.verify.overview import Tensors, error_of, over
+
+_STORES = 4  # roundings that may all lean the same way
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    case: Case  # rounded to storage
+    placement: Placement
+    arithmetic: Arithmetic
+    output: int
+    expectation: Expectation
+    actual: Array
+    unwritten: Array | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self.placement.outputs[self.output]
+
+    @property
+    def expected(self) -> Array:
+        return self.expectation.value
+
+    @property
+    def input(self) -> Array | None:
+        """The first input that has the output's shape."""
+        return next((x for x in self.case.inputs if x.shape == self.expected.shape), None)
+
+    @cached_property
+    def error(self) -> Array:
+        return error_of(self.expected, self.actual)
+
+    @cached_property
+    def over_budget(self) -> Array:
+        beyond = self.error > self.expectation.budget
+        return beyond if self.unwritten is None else beyond | self.unwritten
+
+    @cached_property
+    def too_large(self) -> Array:
+        """The answer is finite, but does not fit the storage format."""
+        format = self.expectation.format
+        size = np.abs(self.expected)
+        return (size > (format.largest if format else np.inf)) & (size < np.inf)
+
+    @cached_property
+    def over_limit(self) -> Array:
+        limit, format = self.expectation.limit, self.expectation.format
+        beyond = self.error > limit
+        if format and beyond.any():
+            # At the top of the range, a store may give infinity or saturate.
+            outward = self.actual * np.sign(np.where(beyond, self.expected, 1))
+            beyond &= ~((outward == np.inf) & (np.abs(self.expected) + limit > format.largest))
+            beyond &= ~((outward >= format.largest / 2) & self.too_large)
+        return beyond if self.unwritten is None else beyond | self.unwritten
+
+    def tensors(self) -> Tensors:
+        layout, e = self.layout, self.expectation
+        value = e.value if e.format else e.value.astype(layout.dtype)
+        return Tensors(
+            value,
+            self.actual,
+            e.budget,
+            e.limit,
+            layout.pack,
+            layout.dtype,
+            self.unwritten,
+            self.input,
+        )
+
+    def worst_among(self, mask: Array) -> str:
+        return worst_element(self.tensors(), mask)
+
+
+def worst_element(tensors: Tensors, mask: Array, allowance: str = "budget") -> str:
+    ratios = np.where(mask, over(tensors.error, tensors.budget), -1)
+    flat = int(np.where(ratios == ratios.max(), tensors.error, -1).argmax())
+    expected, actual = float(tensors.expected.flat[flat]), float(tensors.actual.flat[flat])
+    digits = next((n for n in range(4, 12) if f"{expected:.{n}g}" != f"{actual:.{n}g}"), 4)
+    return (
+        f"Worst at {index_text(flat, mask.shape)}: expected {expected:.{digits}g},"
+        f" actual {actual:.{digits}g}, {allowance} {tensors.budget.flat[flat]:.2g}"
+    )
+
+
+def fitted_gain(expected: Array, actual: Array) -> tuple[float, float]:
+    """Σ actual·y / Σ y², and the relative size of what that leaves unexplained."""
+    with np.errstate(all="ignore"):
+        energy = np.vdot(expected, expected)
+        gain = np.vdot(actual, expected) / energy
+        return float(gain), float(np.linalg.norm(actual - gain * expected) / np.sqrt(energy))
+
+
+def wrong_gain(expected: Array, actual: Array, format: Format, bias: float = 0.0) -> float | None:
+    """The gain, if it is further from 1 than biased stores, cheap functions and noise explain."""
+    gain, residual = fitted_gain(expected, actual)
+    allowed = bias + (_STORES + 1) * format.roundoff + 2 * CHEAP + 2 * residual
+    return gain if abs(gain - 1) > allowed else None

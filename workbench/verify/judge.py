@@ -1,0 +1,145 @@
+"""From graded elements to a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.backends.function import as_outputs
+from workbench.errors import Unsupported, WorkbenchError
+from workbench.layers import custom
+from workbench.layers.case import Case, checked_case
+from workbench.options import parse_options
+from workbench.tensors.arrays import Array
+from workbench.tensors.formats import FLOAT16
+from workbench.verify.diagnose import cautions, diagnose
+from workbench.verify.evidence import Evidence, wrong_gain
+from workbench.verify.probing import Probed, scale_finding
+from workbench.verify.report import Finding, Report
+from workbench.verify.rules import rule_settings, shape_finding, under_rule
+from workbench.verify.trial import Trial
+
+_TELLING_SHARE = 0.1  # of the output's energy must be in elements that could not be zero
+_FEWEST_VALUES = 16
+
+
+def judge(
+    case: Case,
+    outputs: Any,
+    *,
+    rule: str | None = None,
+    epsilon: float | None = None,
+    **options: Any,
+) -> Report:
+    """The verdict on outputs (an array or a tuple) that were computed elsewhere."""
+    trial = Trial(checked_case(case), parse_options(options), None)
+    settings = rule_settings(rule, epsilon)
+    try:
+        report = verdict_on(trial, as_outputs(outputs, len(case.output_shapes)), settings)
+    except Unsupported as reason:
+        raise WorkbenchError(
+            f"precision={trial.options.precision!r} cannot be judged: {reason}."
+        ) from None
+    return replace(report, case=case, options=trial.options, settings=settings)
+
+
+def verdict_on(
+    trial: Trial,
+    outputs: tuple[Array, ...],
+    settings: dict[str, Any],
+    unwritten: tuple[Array, ...] = (),
+    probed: Probed | None = None,
+    memory: Sequence[Finding] = (),
+) -> Report:
+    """`memory` has the findings of the memory checks, each of which is a failure."""
+    if finding := shape_finding(trial.case.output_shapes, [y.shape for y in outputs]):
+        return Report(verdict="fail", findings=(finding, *memory))
+    evidence = trial.evidence(outputs, probed.transform if probed else "any", unwritten)
+    tensors = tuple(each.tensors() for each in evidence)
+    if "rule" in settings:
+        pairs = [(each.expected, each.actual) for each in tensors]
+        report = under_rule(
+            pairs, settings["rule"], settings.get("epsilon"), trial.placement.precision
+        )
+        both = zip(tensors, report.tensors, strict=True)
+        return replace(
+            report, tensors=tuple(replace(a, budget=b.budget, limit=b.limit) for a, b in both)
+        )
+    verdict, summary, findings = _decided(evidence, probed, memory)
+    return Report(
+        verdict=verdict,
+        summary=summary,
+        findings=tuple(findings),
+        tensors=tensors,
+        input_rounding=trial.input_rounding(evidence),
+        notes=(custom.NOTE,) if trial.case.reference else (),
+    )
+
+
+def _decided(
+    evidence: list[Evidence], probed: Probed | None, memory: Sequence[Finding]
+) -> tuple[str, str, list[Finding]]:
+    def counted(each: Evidence, mask: Array, what: str) -> str:
+        which = f" of output {each.output}" if len(evidence) > 1 else ""
+        return (
+            f"{mask.sum():,} of {mask.size:,} elements{which} are {what}. {each.worst_among(mask)}"
+        )
+
+    proven = [*memory, *(probed.findings if probed else ())]
+    inexact = [each for each in evidence if each.over_budget.any()]
+    pattern = probed.fullest if probed else None
+    for each in inexact:
+        if each.over_limit.any():
+            return (
+                "fail",
+                counted(each, each.over_limit, "over their limit"),
+                diagnose([each, pattern], proven),
+            )
+    if probed and probed.failed:
+        mask = probed.failed.over_limit
+        summary = f"On a probe, whose data cannot round, {counted(probed.failed, mask, 'over their limit')}"
+        return "fail", summary, diagnose([pattern], proven)
+    summary = (
+        f"All {sum(each.expected.size for each in evidence):,} elements are within their budget."
+    )
+    if inexact:
+        summary = counted(
+            inexact[0], inexact[0].over_budget, "over their budget, but within their limit"
+        )
+        proven += [scale_finding(gain) for each in inexact if (gain := _gain_error(each))]
+    if proven:
+        return "fail", summary, list({finding.kind: finding for finding in proven}.values())
+    findings = [finding for each in evidence for finding in cautions(each)]
+    if probed is None and any(map(_is_inconclusive, evidence)):
+        message = "the limit is so wide that an output of zeros would not fail, and no probe ran."
+        findings.append(Finding("inconclusive", message))
+    return "warn" if findings else "pass", summary, findings
+
+
+def _gain_error(evidence: Evidence) -> float | None:
+    """A small error of scale hides in a wide limit, but not from a fit over all the elements."""
+    e = evidence.expectation
+    # A float16 sum that stops growing is too small throughout, and is no fault of the kernel.
+    if e.format is None or evidence.arithmetic.format == FLOAT16:
+        return None
+    usable = (
+        np.isfinite(e.limit)
+        & np.isfinite(e.value)
+        & np.isfinite(evidence.error)
+        & ~evidence.too_large
+    )
+    y = e.value[usable]
+    # Elements that are alike round alike, and would look like a gain.
+    if np.unique(y).size < _FEWEST_VALUES or y.std() < 0.3 * np.abs(y.mean()):
+        return None
+    bias = np.vdot(np.abs(y), e.budget[usable]) / np.vdot(y, y)
+    return wrong_gain(y, evidence.actual[usable], evidence.arithmetic.staging or e.format, bias)
+
+
+def _is_inconclusive(evidence: Evidence) -> bool:
+    size, limit = np.abs(evidence.expected), evidence.expectation.limit
+    if not np.isfinite(limit).any():
+        return True
+    energy = np.minimum(np.where(np.isfinite(limit + size), size, 0), 1e100) ** 2
+    return bool(energy[size > limit].sum() < _TELLING_SHARE * energy.sum())

@@ -1,0 +1,196 @@
+"""Run a layer's probes. They find a dropped term at a precision where no tolerance can.
+
+On probe data a direct sum is exact, so all the terms are tried at once. If the result is not exact,
+the terms are halved, following the larger error. A transform's noise shrinks on the way, while a
+fault stays a whole unit and ends up over the ordinary limit, with its term named.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from workbench.layers.case import Case
+from workbench.layers.evaluate import values
+from workbench.layers.probes import Probe
+from workbench.tensors.arrays import Array
+from workbench.tensors.formats import FORMATS
+from workbench.verify.evidence import Evidence, wrong_gain
+from workbench.verify.overview import error_of
+from workbench.verify.report import Finding
+from workbench.verify.rules import shape_finding
+from workbench.verify.trial import Transform, Trial
+
+_FEWEST_OUTPUTS = 16  # a smaller layer is probed several times, lest two wrong terms cancel
+_NOISE = 2.0**-12  # of a typical output: more than float32 arithmetic loses, far less than a unit
+_MOSTLY = 0.6
+
+
+@dataclass(frozen=True)
+class Probed:
+    transform: Transform  # what the kernel's exactness says of its algorithm
+    failed: Evidence | None = None  # the fullest probe that was over its limit
+    fullest: Evidence | None = None  # the same, or a fuller one that shows the pattern
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    terms: range
+    variant: tuple[int, int]  # the seed and the sign
+    case: Case
+    expected: Array
+    actual: Array
+    slack: Array  # the error that an exact sum would leave
+
+    @cached_property
+    def excess(self) -> Array:
+        return error_of(self.expected, self.actual) - self.slack
+
+    @cached_property
+    def worst(self) -> float:
+        return float(self.excess.max())
+
+
+class _WrongShape(Exception):
+    pass
+
+
+def run_probes(trial: Trial) -> Probed | None:
+    probe = trial.cached("probe", lambda: trial.case.record.probe(trial.case))
+    if (
+        probe is None
+        or trial.case.reference is not None
+        or trial.placement.outputs[0].dtype not in FORMATS
+    ):
+        return None
+    try:
+        return _Prober(trial, probe).run()
+    except _WrongShape as error:
+        return Probed("any", findings=error.args)
+
+
+class _Prober:
+    def __init__(self, trial: Trial, probe: Probe) -> None:
+        self.trial, self.probe = trial, probe
+        self.format = FORMATS[trial.placement.outputs[0].dtype]
+
+    def run(self) -> Probed:
+        probe, outputs = self.probe, int(np.prod(self.trial.case.output_shapes[0]))
+        outcomes = [
+            self.attempt(range(first, min(first + probe.width, probe.terms)), (seed, sign))
+            for first in range(0, probe.terms, probe.width)
+            for seed in range(-(-_FEWEST_OUTPUTS // outputs))
+            for sign in probe.signs
+        ]
+        fullest = max(outcomes, key=lambda outcome: outcome.worst)
+        if fullest.worst <= 0:
+            return Probed("small")
+        expected, actual, excess = (
+            np.concatenate([getattr(outcome, name) for outcome in outcomes], axis=None)
+            for name in ("expected", "actual", "excess")
+        )
+        telling = excess[expected != 0] <= 0
+        transform: Transform = "small" if telling.sum() >= _MOSTLY * telling.size else "any"
+        outcome, failed = fullest, None
+        while outcome.worst > 0:
+            if failed is None and (evidence := self.evidence(outcome, transform)).over_limit.any():
+                failed = evidence
+            if len(outcome.terms) == 1:
+                break
+            middle = len(outcome.terms) // 2
+            halves = (outcome.terms[:middle], outcome.terms[middle:])
+            outcome = max(
+                (self.attempt(half, outcome.variant) for half in halves), key=lambda o: o.worst
+            )
+        findings = []
+        if gain := wrong_gain(expected, actual, self.format):
+            findings.append(scale_finding(gain))
+        if failed is None:
+            return Probed(transform, findings=tuple(findings))
+        if len(outcome.terms) == 1 and (term := self.named(outcome, fullest)):
+            findings.append(term)
+        return Probed(transform, failed, self.sharpened(fullest), tuple(findings))
+
+    def attempt(self, terms: range, variant: tuple[int, int]) -> _Outcome:
+        def make() -> tuple[Case, Array, float]:
+            chosen = np.zeros(self.probe.terms, bool)
+            chosen[terms.start : terms.stop] = True
+            case = self.probe.make(chosen, np.random.default_rng(variant[0]), variant[1])
+            expected = values(case)[0]
+            return case, expected, _NOISE * float(np.sqrt(np.mean(expected**2)))
+
+        is_routine = len(terms) == self.probe.terms
+        case, expected, noise = self.trial.cached((terms, variant), make) if is_routine else make()
+        outputs = self.trial.run(case).outputs
+        if finding := shape_finding(case.output_shapes, [y.shape for y in outputs]):
+            raise _WrongShape(finding)
+        ulps = 1 if self.trial.placement.rounding == "truncate" else 0.5
+        slack = ulps * self.format.ulp(expected) + noise
+        return _Outcome(terms, variant, case, expected, outputs[0], slack)
+
+    def evidence(self, outcome: _Outcome, transform: Transform) -> Evidence:
+        return self.trial.evidence((outcome.actual,), transform, case=outcome.case)[0]
+
+    def sharpened(self, outcome: _Outcome) -> Evidence:
+        """For diagnosis only: once a probe has failed, whatever is not exact is part of the pattern."""
+        loose = self.evidence(outcome, "none")
+        tight = np.minimum(loose.expectation.budget, outcome.slack)
+        expectation = replace(loose.expectation, budget=tight, limit=2 * tight)
+        return replace(loose, expectation=expectation)
+
+    def named(self, single: _Outcome, fullest: _Outcome) -> Finding | None:
+        """Name the term, if it is dropped or doubled while others are right."""
+        probe, term = self.probe, single.terms[0]
+        wrong = single.excess > single.worst / 2
+        lost = fullest.actual[fullest.excess > 0]
+        if not np.isfinite(lost).all() or (lost.size > 8 and not lost.any()):
+            return None  # whole outputs are missing, not terms of them
+        how = self.fate(single, wrong)
+        if how is None:
+            return None
+
+        def is_wrong(other: int) -> bool:
+            outcome = self.attempt(range(other, other + 1), single.variant)
+            return outcome.worst > single.worst / 4
+
+        if probe.bias and term == probe.terms - 1:
+            if is_wrong(int(np.ravel_multi_index([n // 2 for n in probe.shape], probe.shape))):
+                return None
+            name = "the bias"
+        else:
+            index, parts = [int(i) for i in np.unravel_index(term, probe.shape)], []
+            for axis, (label, length) in enumerate(zip(probe.axes, probe.shape, strict=True)):
+                others = {0, length // 2, length - 1} - {index[axis]}
+                moved = ([*index[:axis], other, *index[axis + 1 :]] for other in others)
+                if not all(
+                    is_wrong(int(np.ravel_multi_index(each, probe.shape))) for each in moved
+                ):
+                    parts.append(f"{label}={index[axis]}")
+            if not parts:
+                return None
+            name = f"the term at {', '.join(parts)}"
+        return Finding(
+            "term",
+            f"{name} {how} in {wrong.sum():,} of {wrong.size:,} outputs of a probe, while other"
+            " terms are right. Check the bounds and the start of the loop over it.",
+        )
+
+    def fate(self, single: _Outcome, wrong: Array) -> str | None:
+        case, actual = single.case, single.actual[wrong]
+        for how, factor in (("is dropped", 0), ("is counted twice", 2)):
+            if case.weights:
+                scaled = case.holding(case.inputs, {k: w * factor for k, w in case.weights.items()})
+            else:
+                scaled = case.holding([case.inputs[0] * factor], {})
+            if np.mean(np.abs(values(scaled)[0][wrong] - actual) < single.worst / 8) > 0.9:
+                return how
+        return None
+
+
+def scale_finding(gain: float) -> Finding:
+    return Finding(
+        "scale",
+        f"actual ÷ expected is {gain:.4g} throughout. Check the constants, the divisor and any"
+        " quantisation scale.",
+    )

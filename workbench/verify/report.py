@@ -1,0 +1,131 @@
+"""The outcome of one check, as a plain record."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from workbench.backends.base import Backend, Ran
+from workbench.layers.case import Case, literal
+from workbench.options import Options
+from workbench.tensors.arrays import Array
+from workbench.verify.overview import Overview, Tensors, summarize
+
+VERDICTS = ("skip", "pass", "warn", "fail", "crash")  # from best to worst
+_LOG_LINES = 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What was seen, and its likely cause. `marks` pairs an axis with the indices that it names."""
+
+    kind: str
+    message: str
+    marks: tuple[tuple[int, tuple[int, ...]], ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Report:
+    """`expected`, `actual`, `budget` and `limit` have one array for each output.
+
+    They are empty if nothing ran, and in a sweep's cells that did not fail.
+    """
+
+    verdict: str
+    findings: tuple[Finding, ...] = ()
+    summary: str = ""
+    case: Case | None = None
+    options: Options = field(default_factory=Options)
+    ran: Ran | None = None
+    backend: Backend | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # memory, rule and epsilon, if given
+    tensors: tuple[Tensors, ...] = ()
+    kept: tuple[Overview, ...] = ()  # the overviews, once the tensors are gone
+    input_rounding: float | None = None  # the relative L2 error that rounding the inputs costs
+    notes: tuple[str, ...] = ()
+    log: str = ""
+    seconds: float | None = None
+
+    @property
+    def expected(self) -> tuple[Array, ...]:
+        return tuple(each.expected for each in self.tensors)
+
+    @property
+    def actual(self) -> tuple[Array, ...]:
+        return tuple(each.actual for each in self.tensors)
+
+    @property
+    def budget(self) -> tuple[Array, ...]:
+        return tuple(each.budget for each in self.tensors)
+
+    @property
+    def limit(self) -> tuple[Array, ...]:
+        return tuple(each.limit for each in self.tensors)
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict in ("fail", "crash")
+
+    @cached_property
+    def overviews(self) -> tuple[Overview, ...]:
+        return self.kept or tuple(map(summarize, self.tensors))
+
+    @property
+    def worst(self) -> float:
+        """The largest error ÷ budget, or NaN if nothing was compared."""
+        return max((overview.worst for overview in self.overviews), default=float("nan"))
+
+    def without_tensors(self) -> Report:
+        return replace(self, tensors=(), kept=self.overviews)
+
+    @property
+    def headline(self) -> str:
+        name = self.backend.name if self.backend else None
+        asked: dict[str, Any] = {"pack": self.options.pack, "precision": self.options.precision}
+        parts = [name, f"pack {asked['pack']}", asked["precision"]] if self.case else []
+        parts += [f"{k}={v}" for k, v in self.options.changed().items() if k not in asked]
+        text = f"{self.verdict.upper()}  {self.case or 'two arrays'}   {', '.join(filter(None, parts))}"
+        if self.ran and (self.ran.pack, self.ran.precision) != tuple(asked.values()):
+            text += f" (ran as pack {self.ran.pack}, {self.ran.precision})"
+        return text.rstrip()
+
+    def call(self, case_source: str) -> str:
+        """The call that gives this report again, on the case that `case_source` makes."""
+        keywords = {**self.options.changed(), **self.settings}
+        function, second = (
+            ("check", self.backend.source()) if self.backend else ("judge", "report.actual")
+        )
+        rest = "".join(f", {name}={literal(value)}" for name, value in keywords.items())
+        return f"wb.{function}({case_source}, {second}{rest})"
+
+    @property
+    def replay(self) -> str:
+        """A line of Python that gives this report again."""
+        if self.case is None:
+            rest = "".join(f", {name}={literal(value)}" for name, value in self.settings.items())
+            return f"wb.compare(report.expected, report.actual{rest})"
+        return self.call(self.case.source() or "report.case")
+
+    def __str__(self) -> str:
+        lines = [self.summary, *map(str, self.findings), *self.notes]
+        log = self.log.rstrip().splitlines()
+        lines += [f"| {line}" for line in log[:_LOG_LINES]]
+        if len(log) > _LOG_LINES:
+            lines.append(f"| ... and {len(log) - _LOG_LINES} more lines in report.log")
+        body = "\n".join(filter(None, [*lines, f"replay: {self.replay}"]))
+        return f"{self.headline}\n{textwrap.indent(body, '  ')}"
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
+
+
+def worst_verdict(verdicts: Any) -> str:
+    return max(verdicts, key=VERDICTS.index, default="skip")
