@@ -9,13 +9,21 @@ from workbench.options import Options
 from workbench.tensors.formats import round_to
 from workbench.verify.check import check, run
 from workbench.verify.judge import judge
+from workbench.verify.report import Report
+from workbench.verify.results import Sweep
 from workbench.verify.rules import compare
+from workbench.verify.sweep import assert_layer, sweep
+from workbench.views.explorer import explore
+from workbench.views.heatmap import heatmap
 
 __all__ = [
     "Case",
     "KernelError",
     "Options",
+    "Report",
+    "Sweep",
     "WorkbenchError",
+    "assert_layer",
     "backend",
     "case",
     "case_from_param",
@@ -23,8 +31,11 @@ __all__ = [
     "check",
     "compare",
     "devices",
+    "explore",
+    "heatmap",
     "judge",
     "layer_names",
     "round_to",
     "run",
+    "sweep",
 ]

@@ -55,6 +55,8 @@ class Backend:
     built_in: ClassVar[bool] = False
     # The kernel works in buffers that we allocate, poison and guard.
     guarded: ClassVar[bool] = False
+    # It came from a saved file, and only names what ran then.
+    is_record: ClassVar[bool] = False
 
     def execute(self, job: Job) -> Result:
         """Run here, in this process. Raises Unsupported or Crashed."""

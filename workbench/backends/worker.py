@@ -130,16 +130,13 @@ class Worker:
             return log.read(_LONGEST_LOG)
 
 
-def pickled(task: Callable[[], Any], code: Any = None) -> bytes:
-    """`code`, a user's function, travels by value: the worker may not be able to import it."""
+def pickled(task: Any, *functions: Any) -> bytes:
+    """A user's `functions` travel by value: the worker may not be able to import them."""
     import cloudpickle
 
-    module = sys.modules.get(getattr(code, "__module__", None) or "")
-    file = getattr(module, "__file__", None)
-    by_value = (
-        module is not None and file and not file.startswith(_INSTALLED) and not _is_ours(file)
-    )
-    if by_value:
+    modules = {sys.modules.get(getattr(each, "__module__", None) or "") for each in functions}
+    by_value = [module for module in modules if _is_users(getattr(module, "__file__", None))]
+    for module in by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(task)
@@ -149,8 +146,12 @@ def pickled(task: Callable[[], Any], code: Any = None) -> bytes:
             " the function, or run it in this process with wb.backend(kernel, isolate=False)."
         ) from error
     finally:
-        if by_value:
+        for module in by_value:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_users(file: Any) -> bool:
+    return isinstance(file, str) and not file.startswith(_INSTALLED) and not _is_ours(file)
 
 
 def _is_ours(filename: str) -> bool:
@@ -171,20 +172,26 @@ def _death(message: str, is_late: bool, timeout: float, log: str) -> Crashed:
 def _initialize(log: str, parent: int) -> None:
     global _in_worker
     _in_worker = True
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt stops
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    follow_parent(parent, log)
 
-    def follow_parent() -> None:
+
+def follow_parent(parent: int, *files: str) -> None:
+    """End this process when its parent ends, however that happens, and remove its files."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt stops
+
+    def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
-        with suppress(OSError):
-            os.remove(log)
+        for file in files:
+            with suppress(OSError):
+                os.remove(file)
         os._exit(1)
 
-    threading.Thread(target=follow_parent, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _serve(task: bytes, path: list[str], folder: str) -> Any:
@@ -205,8 +212,8 @@ def _serve(task: bytes, path: list[str], folder: str) -> Any:
 def _note_new_modules() -> None:
     for name in set(sys.modules) - _seen:
         _seen.add(name)
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if isinstance(file, str) and not file.startswith(_INSTALLED) and not _is_ours(file):
+        file: Any = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if _is_users(file):
             _modified[file] = _saved_at(file)
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.tensors.arrays import Array, Shape
+from workbench.tensors.arrays import Array, Shape, relative_l2
 
 ELEMENT = np.dtype(
     [
@@ -76,6 +76,7 @@ class Overview:
     pack: int
     dtype: str
     has_input: bool
+    relative_error: float  # L2, over the whole output
     grid: Array  # channel × depth, or channel × row
     plane: Array  # h × w
     lanes: Array
@@ -120,7 +121,12 @@ def summarize(
         _pooled(score, order[None], (1, _POINTS))[0],
     )
     return Overview(
-        shape, tensors.pack, tensors.dtype, tensors.input is not None, *map(tensors.elements, picks)
+        shape,
+        tensors.pack,
+        tensors.dtype,
+        tensors.input is not None,
+        relative_l2(tensors.expected, tensors.actual),
+        *map(tensors.elements, picks),
     )
 
 

@@ -81,19 +81,34 @@ class Report:
         """The largest error ÷ budget, or NaN if nothing was compared."""
         return max((overview.worst for overview in self.overviews), default=float("nan"))
 
+    @property
+    def relative_error(self) -> float:
+        """The largest relative L2 error of an output, or NaN if nothing was compared."""
+        return max((overview.relative_error for overview in self.overviews), default=float("nan"))
+
     def without_tensors(self) -> Report:
         return replace(self, tensors=(), kept=self.overviews)
 
     @property
-    def headline(self) -> str:
-        name = self.backend.name if self.backend else None
-        asked: dict[str, Any] = {"pack": self.options.pack, "precision": self.options.precision}
-        parts = [name, f"pack {asked['pack']}", asked["precision"]] if self.case else []
-        parts += [f"{k}={v}" for k, v in self.options.changed().items() if k not in asked]
-        text = f"{self.verdict.upper()}  {self.case or 'two arrays'}   {', '.join(filter(None, parts))}"
-        if self.ran and (self.ran.pack, self.ran.precision) != tuple(asked.values()):
+    def subject(self) -> str:
+        """What was checked, where, and how."""
+        if self.case is None:
+            return "two arrays"
+        options, others = self.options, self.options.changed()
+        parts = [self.backend.name] if self.backend else []
+        parts += [
+            f"pack {others.pop('pack', options.pack)}",
+            others.pop("precision", options.precision),
+        ]
+        parts += [f"{name}={value}" for name, value in others.items()]
+        text = f"{self.case}   {', '.join(parts)}"
+        if self.ran and (self.ran.pack, self.ran.precision) != (options.pack, options.precision):
             text += f" (ran as pack {self.ran.pack}, {self.ran.precision})"
-        return text.rstrip()
+        return text
+
+    @property
+    def headline(self) -> str:
+        return f"{self.verdict.upper()}  {self.subject}"
 
     def call(self, case_source: str) -> str:
         """The call that gives this report again, on the case that `case_source` makes."""

@@ -1,0 +1,30 @@
+"""The `workbench` command. Each other module here adds its subcommands in `add_commands`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from workbench.cli import layers
+from workbench.cli.common import BAD_INPUT, INTERRUPTED
+from workbench.errors import WorkbenchError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="workbench",
+        description="Verify neural-network layer kernels: rounding or bug, where, and what to change.",
+        epilog="Exit status: 0 passed; 1 a check failed or nothing ran; 2 bad input.",
+    )
+    parser.add_argument("--version", action="version", version=version("kernel-workbench"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (layers,):
+        module.add_commands(commands)
+    parsed = parser.parse_args(arguments)
+    try:
+        return parsed.run(parsed)
+    except (WorkbenchError, OSError) as error:
+        print(f"workbench: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED

@@ -1,0 +1,123 @@
+"""The subcommands that check layers."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from workbench.backends.choose import NAMED, backend, devices
+from workbench.cli.common import FAILED, INTERRUPTED, PASSED, add_command, output_path, show
+from workbench.errors import require
+from workbench.files.ncnn_param import case_from_param
+from workbench.layers.case import Case, case, cases
+from workbench.layers.data import GENERATORS
+from workbench.layers.text import parse_params, parse_shapes
+from workbench.options import FLOAT_PRECISIONS, PACKS, PRECISIONS
+from workbench.verify.results import Sweep, as_row
+from workbench.verify.rules import RULES
+from workbench.verify.sweep import DEFAULT_BACKENDS, sweep
+from workbench.views.page import sweep_sections, write_page
+
+
+def add_commands(commands: Any) -> None:
+    add_command(commands, "devices", _devices, "--json")
+    parser = add_command(
+        commands, "sweep", _sweep, "Convolution --shape 16,9,7 --params 'num_output=24, kernel_w=3'"
+    )
+    parser.add_argument("layer", help="a layer's name, or a whole line of a .param file in quotes")
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        help="an input's shape, once for each; without it, the layer's samples",
+    )
+    parser.add_argument("--params", default="", help="name=value pairs, with commas between them")
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        choices=GENERATORS,
+        metavar="NAME",
+        help=f"generators: {', '.join(GENERATORS)}",
+    )
+    parser.add_argument(
+        "--backend",
+        nargs="+",
+        choices=NAMED,
+        default=DEFAULT_BACKENDS,
+        metavar="NAME",
+        help=f"{', '.join(NAMED)} (default: numba and opencl)",
+    )
+    parser.add_argument(
+        "--device", nargs="+", default=[None], help="OpenCL devices, each by part of its name"
+    )
+    parser.add_argument(
+        "--pack", nargs="+", type=int, choices=PACKS, default=PACKS, help="default: all"
+    )
+    parser.add_argument(
+        "--precision",
+        nargs="+",
+        choices=PRECISIONS,
+        default=FLOAT_PRECISIONS,
+        metavar="NAME",
+        help=f"{', '.join(PRECISIONS)} (default: the first five)",
+    )
+    parser.add_argument(
+        "--threads", nargs="+", type=int, default=[1], help="thread counts (default: 1)"
+    )
+    parser.add_argument("--rule", choices=RULES, help="judge by that harness's epsilon instead")
+    parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
+    parser.add_argument("--html", type=output_path, help="write a report with heatmaps")
+
+
+def _devices(arguments: Namespace) -> int:
+    """List the back ends that can run here."""
+    rows = [{"backend": each.name, "device": getattr(each, "device", None)} for each in devices()]
+    show(
+        arguments,
+        "\n".join(f"{row['backend']:12} {row['device'] or ''}".rstrip() for row in rows),
+        rows,
+    )
+    return PASSED
+
+
+def _sweep(arguments: Namespace) -> int:
+    """Check a layer over packs and precisions."""
+    backends = [
+        backend(name, device=device) if name == "opencl" else backend(name)
+        for name in arguments.backend
+        for device in (arguments.device if name == "opencl" else [None])
+    ]
+    options = {name: getattr(arguments, name) for name in ("pack", "precision", "threads")}
+    result = sweep(_cases(arguments), backends, rule=arguments.rule, **options)
+    problem = result.problem(arguments.strict)
+    show(arguments, problem or result, sweep_data(result))
+    if arguments.html:
+        write_report(arguments.html, "Sweep", sweep_sections(result, arguments.layer))
+    return INTERRUPTED if result.unfinished else FAILED if problem else PASSED
+
+
+def _cases(arguments: Namespace) -> list[Case]:
+    shapes, params = parse_shapes(";".join(arguments.shape)), parse_params(arguments.params)
+    if len(arguments.layer.split()) > 1:
+        chosen = [case_from_param(arguments.layer, *shapes, **params)]
+    else:
+        require(shapes or not params, "--params needs --shape.")
+        chosen = [case(arguments.layer, *shapes, **params)] if shapes else cases(arguments.layer)
+    return (
+        [each.replace(data=name) for each in chosen for name in arguments.data]
+        if arguments.data
+        else chosen
+    )
+
+
+def sweep_data(result: Sweep) -> dict[str, Any]:
+    return {
+        "verdict": result.verdict,
+        "dependence": result.dependence,
+        "cells": list(map(as_row, result)),
+    }
+
+
+def write_report(path: Path, title: str, sections: Any) -> None:
+    write_page(path, title, sections)
+    print(f"Wrote {path}", file=sys.stderr)

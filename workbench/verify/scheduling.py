@@ -1,0 +1,132 @@
+"""Where a sweep's cells run: here, in local worker processes, or on the user's executor."""
+
+import itertools
+import os
+import pickle
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future, as_completed
+from dataclasses import dataclass, replace
+from typing import Any
+
+from workbench.backends.base import Backend
+from workbench.backends.worker import follow_parent, pickled
+from workbench.errors import WorkbenchError
+from workbench.layers.case import Case
+from workbench.options import Options
+from workbench.verify.check import checked
+from workbench.verify.report import Report
+from workbench.verify.trial import Trial
+
+# Starting local workers takes seconds, so they join only a sweep that has much longer than that to go.
+_WORTH_WORKERS = 10.0  # seconds
+_TRIED_FIRST = 4  # cases
+_TASKS_PER_WORKER = 16
+_IDLE_SECONDS = 600
+
+Finished = Iterator[tuple[tuple[int, int], Report]]
+_local: Any = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The cells of one case. They run together, since they share references."""
+
+    case: Case
+    backends: tuple[Backend, ...]
+    cells: tuple[Options, ...]
+    settings: dict[str, Any]
+    keep: str
+
+    def reports(self) -> Iterator[Report]:
+        shared: dict[Any, Any] = {}
+        for backend, options in itertools.product(self.backends, self.cells):
+            report = checked(Trial(self.case, options, backend, shared), self.settings)
+            is_kept = self.keep == "all" or (self.keep == "failures" and report.failed)
+            yield report if is_kept else report.without_tensors()
+
+
+def finished(batches: Sequence[Batch], executor: Executor | None) -> Finished:
+    """Each report as it is done, with its (case, cell) place."""
+    waiting = list(enumerate(batches))
+    # A function with isolate=False has been promised this process.
+    can_move = all(each.built_in or each.isolate for each in batches[0].backends)
+    seconds: list[float] = []
+    while waiting and executor is None:
+        is_long = (
+            len(seconds) >= _TRIED_FIRST
+            and min(seconds[-_TRIED_FIRST:]) * len(waiting) > _WORTH_WORKERS
+        )
+        if can_move and _cores() > 1 and (is_long or (_local and len(waiting) > _TASKS_PER_WORKER)):
+            yield from _on_local_workers(waiting)
+            return
+        start = time.monotonic()
+        yield from _here(*waiting.pop(0))
+        seconds.append(time.monotonic() - start)
+    if executor is not None:
+        yield from _spread(waiting, executor, 1)
+
+
+def _here(index: int, batch: Batch) -> Finished:
+    return (((index, cell), report) for cell, report in enumerate(batch.reports()))
+
+
+def _on_local_workers(waiting: list[tuple[int, Batch]]) -> Finished:
+    global _local
+    from loky import get_reusable_executor
+
+    _local = get_reusable_executor(
+        _cores(),
+        timeout=_IDLE_SECONDS,
+        initializer=follow_parent,
+        initargs=(os.getpid(),),
+        env={"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+    )
+    try:
+        yield from _spread(
+            waiting, _local, min(8, -(-len(waiting) // (_cores() * _TASKS_PER_WORKER)))
+        )
+    except (KeyboardInterrupt, GeneratorExit):
+        _local.shutdown(kill_workers=True)
+        _local = None
+        raise
+
+
+def _spread(waiting: list[tuple[int, Batch]], executor: Executor, size: int) -> Finished:
+    code = [getattr(each, "function", None) for each in waiting[0][1].backends]
+    futures: dict[Future[Any], list[tuple[int, Batch]]] = {}
+    try:
+        for first in range(0, len(waiting), size):
+            group = waiting[first : first + size]
+            futures[
+                executor.submit(_run_batches, pickled([batch for _, batch in group], *code))
+            ] = group
+        for future in as_completed(list(futures)):
+            group = futures.pop(future)
+            if isinstance(future.exception(), WorkbenchError | None):
+                for (index, batch), reports in zip(group, future.result(), strict=True):
+                    backends = (each for each in batch.backends for _ in batch.cells)
+                    for cell, (backend, report) in enumerate(zip(backends, reports, strict=True)):
+                        yield (index, cell), replace(report, case=batch.case, backend=backend)
+            else:
+                # The executor lost its worker. Isolated, these cells get verdicts even if they killed it.
+                for index, batch in group:
+                    isolated = tuple(replace(each, isolate=True) for each in batch.backends)
+                    yield from _here(index, replace(batch, backends=isolated))
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _run_batches(message: bytes) -> list[list[Report]]:
+    """The caller has the cases and back ends already, and a plain pickle may not carry them."""
+    return [
+        [replace(report, case=None, backend=None) for report in batch.reports()]
+        for batch in pickle.loads(message)
+    ]
+
+
+def _cores() -> int:
+    from loky import cpu_count
+
+    return cpu_count()

@@ -1,0 +1,29 @@
+"""`explore`: the widget for any result. The widget code loads on first use."""
+
+from functools import singledispatch
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.layers.case import Case
+from workbench.verify.report import Report
+from workbench.verify.results import Sweep
+
+
+@singledispatch
+def explore(thing: Any = None, /, *backends: Any) -> Any:
+    """An interactive view of a case, a report, a sweep or a trace.
+
+    `backends` adds kernels of your own to its list; with a case, it opens on the first of them.
+    """
+    raise WorkbenchError(
+        f"explore takes a case, a report, a sweep or a trace, not {type(thing).__name__}."
+    )
+
+
+@explore.register(Case)
+@explore.register(Report)
+@explore.register(Sweep)
+def _kernels(thing: Case | Report | Sweep, /, *backends: Any) -> Any:
+    from workbench.views.kernel_explorer import KernelExplorer
+
+    return KernelExplorer(thing, backends)

@@ -1,0 +1,43 @@
+"""`heatmap`: the picture of any result. The drawing code, and matplotlib, load on first use."""
+
+from functools import singledispatch
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.verify.report import Report
+from workbench.verify.results import Sweep
+
+
+@singledispatch
+def heatmap(result: Any, /, **choices: Any) -> Any:
+    """A matplotlib figure of a report, a sweep or a trace.
+
+    `metric` is "budget", "raw", "relative", "ulp" or "signed"; for a sweep, "time" plots error against
+    speed. For a report, `output`, `channel` and `depth` choose the plane, which is otherwise the worst.
+    """
+    raise WorkbenchError(
+        f"heatmap draws a report, a sweep or a trace, not {type(result).__name__}."
+    )
+
+
+@heatmap.register
+def _report(
+    report: Report,
+    /,
+    *,
+    metric: str = "budget",
+    output: int | None = None,
+    channel: int | None = None,
+    depth: int | None = None,
+) -> Any:
+    from workbench.views.panels import Panels, chosen_overview
+
+    overview = chosen_overview(report, output, metric, channel, depth) if report.overviews else None
+    return Panels().draw(report, overview, metric)
+
+
+@heatmap.register
+def _sweep(sweep: Sweep, /, *, metric: str = "budget") -> Any:
+    from workbench.views.mosaic import mosaic
+
+    return mosaic(sweep, metric)
