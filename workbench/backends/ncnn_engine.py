@@ -40,6 +40,8 @@ class Ncnn(Backend):
             raise Unsupported(f"ncnn has no layer {case.layer}")
         if options.pad_channels or not options.pack_inputs or not options.cast_inputs:
             raise Unsupported("ncnn packs and casts its own inputs, and never pads channels")
+        if any(layout.channels % layout.pack for layout in job.placement.outputs):
+            raise Unsupported("ncnn counts padding lanes as channels, and leaves them unset")
         if case.dtype not in ("float32", "int8", "int32"):
             raise Unsupported(f"ncnn takes no {case.dtype} inputs")
         ran = self.ran(job, self.device_name())
@@ -85,7 +87,7 @@ class Ncnn(Backend):
         inputs = [widest_pack(shape[0], _cpu()["pack"]) for shape in job.case.input_shapes]
         packs_inputs = layer.support_packing and job.options.pack > 1
         pack = max([*(pack for pack, _ in raw), *(inputs if packs_inputs else ())])
-        if pack > job.options.pack:
+        if pack > max(job.options.pack, job.placement.pack):
             raise Unsupported(
                 f"ncnn packs this case by {pack}, and cannot be held to {job.options.pack}"
             )
@@ -168,7 +170,7 @@ def extract(
     start = time.perf_counter()
     raw = [_blob(extractor, name, 1) for name in names]
     seconds = time.perf_counter() - start
-    outputs = [np.array(_blob(extractor, name, 0)) for name in names]
+    outputs = [np.array(_unpacked(_blob(extractor, name, 0))) for name in names]
     return outputs, [(mat.elempack, mat.elembits()) for mat in raw], seconds
 
 
@@ -177,6 +179,11 @@ def _blob(extractor: Any, name: str, form: int) -> Any:
     if status or mat.empty():
         raise Crashed(f"ncnn gave no blob {name!r}: it returned {status}.")
     return mat
+
+
+def _unpacked(mat: Any) -> Any:
+    """With packing off ncnn hands over what a Packing layer made, and reading that segfaults."""
+    return mat if mat.elempack == 1 else wheel().convert_packing(mat, 1)
 
 
 def _as_integers(values: Array, dtype: str) -> Array:
@@ -210,7 +217,8 @@ def _lines(job: Job) -> list[Line]:
     inputs = zip(bottoms, case.input_shapes, strict=True)
     return [
         *(Line("Input", name, (), (name,), hints([shape])) for name, shape in inputs),
-        Line(case.layer, "layer", bottoms, tops, values),
+        # ncnn never runs an Input, so a Noop passes on what the Input above was fed.
+        Line("Noop" if case.layer == "Input" else case.layer, "layer", bottoms, tops, values),
     ]
 
 

@@ -132,9 +132,10 @@ def case_from_param(line: str, *inputs: Any, **keywords: Any) -> Case:
     try:
         parsed = parse_line(line.lstrip("\ufeff"))
         record = registry.record(parsed.layer)
+        count = 1 if parsed.layer == "Input" else len(parsed.bottoms)  # what it is fed
         require(
-            len(inputs) == len(parsed.bottoms),
-            f"it has {len(parsed.bottoms)} input(s), so give as many shapes or arrays, not {len(inputs)}.",
+            len(inputs) == count,
+            f"it has {count} input(s), so give as many shapes or arrays, not {len(inputs)}.",
         )
         params = named_params(record, parsed) | record.from_blobs(len(parsed.tops))
     except WorkbenchError as error:
