@@ -23,6 +23,7 @@ class Domain:
     low: float = -np.inf
     high: float = np.inf
     gap: float = 0.0
+    below_width: bool = False  # a shift count, which is less than the bits of its type
 
     def fit(self, values: Array) -> Array:
         """Reflect values back in at the ends, so that they stay spread out."""
@@ -93,5 +94,6 @@ def generate(name: str, rng: Generator, shape: Shape, dtype: str, domain: Domain
         values = span - rng.uniform(0, 8, shape)
     else:
         values = GENERATORS[name](rng, shape) * (2 if name == "ties" else span / _SPAN)
-    within = Domain(max(domain.low, info.min), min(domain.high, info.max), np.ceil(domain.gap))
+    high = min(domain.high, info.bits - 1 if domain.below_width else info.max)
+    within = Domain(max(domain.low, info.min), high, np.ceil(domain.gap))
     return np.rint(within.fit(np.rint(values))).astype(dtype)

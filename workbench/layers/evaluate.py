@@ -72,7 +72,8 @@ def _built_in(case: Case, arithmetic: Arithmetic, placement: Placement | None) -
         name: Bounded.loaded(array, FORMATS.get(held_as.get(name, "")), arithmetic)
         for name, array in case.weights.items()
     }
-    result = case.record.reference(case.params, *inputs, **weights)
+    typed = {"dtype": case.dtype} if case.record.typed else {}
+    result = case.record.reference(case.params, *inputs, **weights, **typed)
     outputs = [result] if isinstance(result, Bounded) else list(result)
     assert tuple(y.shape for y in outputs) == case.output_shapes
     return outputs

@@ -137,6 +137,7 @@ class Layer:
     from_blobs: Callable[[int], dict[str, Any]] = lambda outputs: {}
     in_place: bool = False  # kernels get one buffer as both the first input and the output
     strided: bool = False  # inputs may have `strides`
+    typed: bool = False  # the reference also takes `dtype`, as integers wrap at their own width
     in_ncnn: bool = True
 
     def resolve(self, given: Mapping[str, Any]) -> Params:
