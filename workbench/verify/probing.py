@@ -182,7 +182,7 @@ class _Prober:
             if case.weights:
                 scaled = case.holding(case.inputs, {k: w * factor for k, w in case.weights.items()})
             else:
-                scaled = case.holding([case.inputs[0] * factor], {})
+                scaled = case.holding([case.inputs[0] * factor, *case.inputs[1:]], {})
             if np.mean(np.abs(values(scaled)[0][wrong] - actual) < single.worst / 8) > 0.9:
                 return how
         return None
