@@ -43,6 +43,10 @@ def spatial_axes(rank: int) -> str:
     return "dhw"[-rank:]
 
 
+def axes_of(p: Params) -> str:
+    return "".join(axis for axis in "dhw" if f"kernel_{axis}" in p)
+
+
 def pads(p: Params, axis: str) -> tuple[int, int]:
     before, after = SIDES[axis]
     return p[before], p[after]

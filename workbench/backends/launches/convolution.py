@@ -7,8 +7,11 @@ import numpy as np
 
 from workbench.backends.run import Run
 from workbench.layers.families.convolution import windows
+from workbench.layers.families.deconvolution import transposed_windows
 from workbench.layers.record import Params
 from workbench.layers.windows import Window
+from workbench.tensors.arrays import Array
+from workbench.tensors.buffer import Buffer
 
 
 def window_scalars(geometry: Sequence[Window]) -> dict[str, Any]:
@@ -25,19 +28,56 @@ def activation_scalars(p: Params) -> dict[str, Any]:
     return {"activation": p.activation_type, "alpha": alpha, "beta": beta}
 
 
-def _convolution(run: Run) -> None:
+def _is_depthwise(run: Run) -> bool:
+    return "group" in run.p and run.p.group == run.p.num_output == run.x.layout.channels
+
+
+def _by_tap(run: Run, weights: Array) -> Buffer:
+    """(out, in, *kernel) weights as the kernels read them: (out, taps * in), packed along out."""
+    rows = np.moveaxis(weights, 1, -1).reshape(len(weights), -1)
+    return run.constant("weight_data", rows, run.y.layout.pack)
+
+
+def _operands(run: Run, transposed: bool = False) -> dict[str, Buffer]:
     p, pack, group = run.p, run.y.layout.pack, run.p.get("group", 1)
-    is_depthwise = "group" in p and group == p.num_output == run.x.layout.channels
-    weights = np.moveaxis(run.case.weights["weight_data"], 1, -1).reshape(p.num_output, -1)
-    buffers = {
-        "x": run.packed(run.x, pack) if is_depthwise else run.x,
-        "weight_data": run.constant("weight_data", weights, pack),
-        "bias_data": run.weight_or_zeros("bias_data", p.num_output, pack),
-        "y": run.y,
-    }
+    x = run.packed(run.x, pack) if _is_depthwise(run) else run.x
+    if p.get("dynamic_weight"):
+        terms, inputs = p.weight_data_size // p.num_output, x.layout.channels // group
+        outputs, taps = p.num_output // group, terms // inputs
+        weights = run.scratch((p.num_output, terms), pack=pack)
+        steps = (taps, outputs * taps) if transposed else (terms, taps)
+        buffers = {"x": run.inputs[1], "y": weights}
+        run.launch("arrange_weights", buffers, outputs=outputs, inputs=inputs, steps=steps)
+    else:
+        weights = _by_tap(run, run.case.weights["weight_data"])
+    if len(run.inputs) == 3:
+        bias = run.packed(run.inputs[2], pack)
+    else:
+        bias = run.weight_or_zeros("bias_data", p.num_output, pack)
+    return {"x": x, "weight_data": weights, "bias_data": bias, "y": run.y}
+
+
+def _convolution(run: Run) -> None:
+    p = run.p
     scalars = window_scalars(windows(p, run.x.layout.shape)) | activation_scalars(p)
-    kernel = "depthwise" if is_depthwise else "convolution"
-    run.launch(kernel, buffers, group=group, pad_value=p.pad_value, **scalars)
+    kernel = "depthwise" if _is_depthwise(run) else "convolution"
+    run.launch(kernel, _operands(run), group=p.get("group", 1), pad_value=p.pad_value, **scalars)
 
 
-LAUNCHES = dict.fromkeys(("Convolution", "ConvolutionDepthWise", "Convolution3D"), _convolution)
+def _deconvolution(run: Run) -> None:
+    p = run.p
+    scalars = window_scalars(transposed_windows(p, run.x.layout.shape)) | activation_scalars(p)
+    buffers = _operands(run, transposed=True)
+    run.launch(
+        "deconvolution", buffers, group=p.get("group", 1), depthwise=_is_depthwise(run), **scalars
+    )
+
+
+LAUNCHES = {
+    "Convolution": _convolution,
+    "Convolution1D": _convolution,
+    "Convolution3D": _convolution,
+    "ConvolutionDepthWise": _convolution,
+    "Deconvolution": _deconvolution,
+    "DeconvolutionDepthWise": _deconvolution,
+}

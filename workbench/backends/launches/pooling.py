@@ -19,4 +19,4 @@ def _pooling(run: Run) -> None:
     run.launch("pooling", buffers, average=p.pooling_type, count=count, **scalars)
 
 
-LAUNCHES = {"Pooling": _pooling}
+LAUNCHES = dict.fromkeys(("Pooling", "Pooling3D"), _pooling)

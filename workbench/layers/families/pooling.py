@@ -10,7 +10,7 @@ from workbench.layers.case import Case
 from workbench.layers.probes import Probe, input_sum_probe
 from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, flag, sample
 from workbench.layers.sums import divided, largest, total
-from workbench.layers.windows import Window, check_fit, pads, split_padding
+from workbench.layers.windows import Window, axes_of, check_fit, pads, split_padding
 from workbench.tensors.arrays import Array, Shape
 
 MAX, AVERAGE = 0, 1
@@ -25,10 +25,6 @@ class _Boxes:
     start: Array
     stop: Array
     count: Array
-
-
-def axes_of(p: Params) -> str:
-    return "".join(axis for axis in "dhw" if f"kernel_{axis}" in p)
 
 
 def windows(p: Params, shape: Shape) -> list[Window]:
@@ -67,7 +63,7 @@ def _boxes(p: Params, shape: Shape) -> list[_Boxes]:
         first = np.arange(window.outputs) * window.stride - window.before
         start, stop = np.maximum(first, 0), np.minimum(first + window.kernel, window.length)
         require(
-            (stop > start).all(),
+            (stop > start).all() or (p.pooling_type == AVERAGE and counts_padding(p)),
             f"along {axis}, a window of kernel_{axis}={window.kernel} and stride_{axis}="
             f"{window.stride} holds only padding, and has no defined result. Use less padding, a"
             " smaller stride or pad_mode=1.",
@@ -90,7 +86,7 @@ def _reference(p: Params, x: Bounded) -> Bounded:
     # Each spatial axis becomes two: the output, and the place in its box.
     for done, boxes in enumerate(all_boxes):
         axis = 1 + 2 * done
-        index = boxes.start[:, None] + np.arange((boxes.stop - boxes.start).max())
+        index = boxes.start[:, None] + np.arange((boxes.stop - boxes.start).max(initial=1))
         inside = (index < boxes.stop[:, None]).reshape(
             index.shape + (1,) * (len(x.shape) - axis - 1)
         )
@@ -135,6 +131,13 @@ _PARAMS = (
     Param("out_w", 8),
     Param("out_h", 18, follows="out_w"),
 )
+_DEPTH = (
+    Param("kernel_d", 21, follows="kernel_w", least=0),
+    Param("stride_d", 22, follows="stride_w", least=1),
+    Param("pad_front", 23, follows="pad_left", least=0),
+    Param("pad_behind", 16, follows="pad_front", least=0),
+    Param("out_d", 28, follows="out_w"),
+)
 
 LAYERS = (
     Layer(
@@ -155,6 +158,23 @@ LAYERS = (
             sample((15, 3, 5), global_pooling=1),
             sample((16, 7, 10), pooling_type=1, adaptive_pooling=1, out_w=4, out_h=3),
             sample((3, 5, 9), adaptive_pooling=1, out_w=2, out_h=-233),
+            sample((4, 3, 4), pooling_type=1, kernel_w=2, pad_left=2, avgpool_count_include_pad=1),
+        ),
+    ),
+    Layer(
+        name="Pooling3D",
+        params=_PARAMS + _DEPTH,
+        shapes=_shapes,
+        reference=_reference,
+        probe=_probe,
+        samples=(
+            sample((16, 5, 6, 7), pooling_type=1, kernel_w=3, stride_w=2, pad_left=1),
+            sample((1, 1, 1, 1), kernel_w=1),
+            sample((24, 5, 4, 7), kernel_w=2, stride_w=2),
+            sample((12, 4, 5, 6), kernel_w=3, kernel_d=2, pad_front=1, pad_behind=0, pad_mode=1),
+            sample((8, 5, 4, 6), pooling_type=1, kernel_w=2, stride_d=2, pad_mode=3),
+            sample((13, 3, 4, 5), pooling_type=1, global_pooling=1),
+            sample((4, 7, 5, 6), adaptive_pooling=1, out_w=4, out_h=-233, out_d=3),
         ),
     ),
 )

@@ -1,0 +1,60 @@
+from workbench.layers.families import convolution, interp, pooling
+
+
+def dilated_beyond_the_output(case):
+    p = case.params
+    square = p.kernel_w == p.kernel_h and p.dilation_w == p.dilation_h
+    narrow = min(case.output_shapes[0][1:], default=p.dilation_w) < p.dilation_w
+    return square and narrow and p.stride_w == p.stride_h == 1
+
+
+def odd_depth_padding(case):
+    p = case.params
+    if p.pad_mode != pooling.SAME_LOWER or p.global_pooling or p.adaptive_pooling:
+        return False
+    depth = pooling.windows(p, case.input_shapes[0])[0]
+    return depth.before != depth.after
+
+
+def negative_same_padding(case):
+    p, is_pooling = case.params, "pad_mode" in case.params
+    if is_pooling and (p.global_pooling or p.adaptive_pooling):
+        return False
+    same = p.pad_mode >= pooling.SAME_UPPER if is_pooling else p.pad_left < 0
+    geometry = (pooling if is_pooling else convolution).windows(p, case.input_shapes[0])
+    needed = [window.same_padding for window in geometry]
+    return same and min(needed) < 0 < max(needed)
+
+
+def filtered_axes(case):
+    lengths = (1, 1, *case.input_shapes[0][1:])[-2:]
+    pairs = zip(lengths, interp.resizes(case.params, case.input_shapes), strict=True)
+    return [(length, resize) for length, resize in pairs if resize.taps > 1]
+
+
+DILATION = (
+    dilated_beyond_the_output,
+    "Without packing, x86 prepares only an inner undilated layer, but an output narrower than the"
+    " dilation takes the ordinary path, whose weights were never prepared. It crashes.",
+)
+SAME = (
+    negative_same_padding,
+    "Where one axis needs SAME padding and a stride skips the end of another, the other's negative"
+    " padding is applied too. Windows shift, and packed tensors are written out of bounds.",
+)
+CAUSES = {
+    "Convolution": [DILATION, SAME],
+    "ConvolutionDepthWise": [DILATION, SAME],
+    "Convolution3D": [SAME],
+    "Pooling": [SAME],
+    "Pooling3D": [
+        SAME,
+        (odd_depth_padding, "SAME_LOWER puts the odd element of the depth's padding behind."),
+    ],
+    "Interp": [
+        (
+            lambda case: any(length < resize.taps for length, resize in filtered_axes(case)),
+            "The taps are shifted to lie inside the input, so a shorter input is read out of bounds.",
+        ),
+    ],
+}
