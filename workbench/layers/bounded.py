@@ -33,6 +33,8 @@ class Arithmetic:
     transform: Literal["none", "small", "any"] = "none"  # the Winograd tiles that it may use
     # "value" skips the bounds; "emulate" also rounds to `format` after every operation.
     mode: Literal["bounds", "value", "emulate"] = "bounds"
+    # Without bounds, it is told of each sum: how far its accumulators may reach, and its terms.
+    watch: Callable[[Array, int], None] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Run a case's reference: for the values alone, or for what a kernel's outputs may be."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ from workbench.layers.case import Case
 from workbench.layers.placement import Placement, weight_formats
 from workbench.tensors.arrays import Array
 from workbench.tensors.formats import FORMATS, Format
+
+Load = Callable[[Array, Format | None, Arithmetic], Bounded]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +28,20 @@ class Expectation:
 
 def values(case: Case, arithmetic: Arithmetic | None = None) -> list[Array]:
     """The float64 outputs, unrounded unless `arithmetic` emulates a format."""
-    return [y.value for y in _evaluate(case, arithmetic or Arithmetic(mode="value"), None)]
+    return [
+        y.value
+        for y in _evaluate(case, arithmetic or Arithmetic(mode="value"), None, Bounded.loaded)
+    ]
 
 
-def expectations(case: Case, placement: Placement, arithmetic: Arithmetic) -> list[Expectation]:
-    """What is expected of a case that has already been rounded to storage."""
+def expectations(
+    case: Case, placement: Placement, arithmetic: Arithmetic, load: Load = Bounded.loaded
+) -> list[Expectation]:
+    """What is expected of a case that has already been rounded to storage, unless `load` allows for that."""
     expected = []
-    for y, layout in zip(_evaluate(case, arithmetic, placement), placement.outputs, strict=True):
+    for y, layout in zip(
+        _evaluate(case, arithmetic, placement, load), placement.outputs, strict=True
+    ):
         format = FORMATS.get(layout.dtype)
         with np.errstate(all="ignore"):
             y = y.stored(format, placement.rounding) if format else y.loosened()
@@ -41,9 +51,11 @@ def expectations(case: Case, placement: Placement, arithmetic: Arithmetic) -> li
     return expected
 
 
-def _evaluate(case: Case, arithmetic: Arithmetic, placement: Placement | None) -> list[Bounded]:
+def _evaluate(
+    case: Case, arithmetic: Arithmetic, placement: Placement | None, load: Load
+) -> list[Bounded]:
     with np.errstate(all="ignore"):
-        built_in = _built_in(case, arithmetic, placement)
+        built_in = _built_in(case, arithmetic, placement, load)
         if case.reference is None:
             return built_in
         own = custom.estimate(case.reference, case.params, case.inputs, case.weights, arithmetic)
@@ -60,16 +72,18 @@ def _evaluate(case: Case, arithmetic: Arithmetic, placement: Placement | None) -
     ]
 
 
-def _built_in(case: Case, arithmetic: Arithmetic, placement: Placement | None) -> list[Bounded]:
+def _built_in(
+    case: Case, arithmetic: Arithmetic, placement: Placement | None, load: Load
+) -> list[Bounded]:
     if case.record is custom.RECORD:
         return []
     held_as = weight_formats(case, placement) if placement else {}
     inputs = [
-        Bounded.loaded(x, FORMATS.get(placement.inputs[i].dtype) if placement else None, arithmetic)
+        load(x, FORMATS.get(placement.inputs[i].dtype) if placement else None, arithmetic)
         for i, x in enumerate(case.inputs)
     ]
     weights = {
-        name: Bounded.loaded(array, FORMATS.get(held_as.get(name, "")), arithmetic)
+        name: load(array, FORMATS.get(held_as.get(name, "")), arithmetic)
         for name, array in case.weights.items()
     }
     typed = {"dtype": case.dtype} if case.record.typed else {}

@@ -8,7 +8,7 @@ from workbench.errors import WorkbenchError, known_names
 from workbench.layers import families
 from workbench.layers.record import Layer
 
-_POST_PROCESSORS = ("PriorBox", "DetectionOutput", "YoloDetectionOutput", "Yolov3DetectionOutput")
+POST_PROCESSORS = ("PriorBox", "DetectionOutput", "YoloDetectionOutput", "Yolov3DetectionOutput")
 
 
 @cache
@@ -26,7 +26,7 @@ def layer_names() -> list[str]:
 
 
 def record(name: str) -> Layer:
-    if name in _POST_PROCESSORS:
+    if name in POST_PROCESSORS:
         raise WorkbenchError(f"{name} is a detection post-processor, which is not supported.")
     known_names("layer", [name], layer_names())
     return records()[name]

@@ -16,6 +16,9 @@ def matmul(a: Bounded, b: Bounded, bias: Bounded | None = None) -> Bounded:
         return Bounded(_in_order(a.value, b.value, start, arithmetic), arithmetic)
     value = a.value @ b.value + start
     if arithmetic.mode == "value":
+        if arithmetic.watch:
+            magnitudes = np.abs(a.value) @ np.abs(b.value) + np.abs(start)
+            arithmetic.watch((magnitudes + np.abs(value)) / 2, a.shape[-1])
         return Bounded(value, arithmetic)
     size_a, size_b = np.abs(a.value), np.abs(b.value)
     magnitudes = size_a @ size_b + np.abs(start)
@@ -45,6 +48,8 @@ def total(x: Bounded, axis: int | tuple[int, ...]) -> Bounded:
 
     value = add(x.value)
     if arithmetic.mode == "value":
+        if arithmetic.watch:
+            arithmetic.watch((add(np.abs(x.value)) + np.abs(value)) / 2, x.value.size // value.size)
         return Bounded(value, arithmetic)
     if arithmetic.mode == "emulate":
         axes = np.atleast_1d(axis).tolist()
@@ -97,4 +102,6 @@ def _in_order(a: Array, b: Array, start: Any, arithmetic: Arithmetic) -> Array:
     a, b, sums = a.astype(np.float32), b.astype(np.float32), np.asarray(start, np.float32)
     for k in range(a.shape[-1]):
         sums = rounded(sums + rounded(a[..., :, k, None] * b[..., None, k, :]))
+    if arithmetic.watch:
+        arithmetic.watch(np.abs(sums), a.shape[-1])
     return sums.astype(np.float64)
