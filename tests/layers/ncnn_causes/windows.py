@@ -4,7 +4,7 @@ from workbench.layers.families import convolution, interp, pooling
 def dilated_beyond_the_output(case):
     p = case.params
     square = p.kernel_w == p.kernel_h and p.dilation_w == p.dilation_h
-    narrow = min(case.output_shapes[0][1:], default=p.dilation_w) < p.dilation_w
+    narrow = min(case.output_shapes[0][1:], default=1) < p.dilation_w
     return square and narrow and p.stride_w == p.stride_h == 1
 
 
