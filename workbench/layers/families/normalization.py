@@ -87,8 +87,6 @@ FORMS = {
 
 def _derive(form: Form, p: Params, shapes: Shapes) -> dict[str, Any]:
     groups = form.groups(p, shapes[0])
-    if not (p.affine or p[form.size_param] or "group" in p):
-        return {}  # nothing needs the size, and a file may say 0
     return {form.size_param: shapes[0][0] if groups.per_channel else groups.length}
 
 
@@ -134,7 +132,8 @@ def _reference(
     if gamma_data is not None:
         y = y.staged() * (per_channel(gamma_data, y) if groups.per_channel else gamma_data)
     if beta_data is not None:
-        y = y.staged() + (per_channel(beta_data, y) if groups.per_channel else beta_data)
+        beta = beta_data.staged()  # it may be folded into a stored coefficient
+        y = y.staged() + (per_channel(beta, y) if groups.per_channel else beta)
     return y.reshape(*x.shape)
 
 
