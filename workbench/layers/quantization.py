@@ -8,14 +8,19 @@ from workbench.layers.bounded import Bounded, computed, step
 from workbench.layers.data import Domain
 from workbench.layers.placement import Placement
 from workbench.layers.record import Params, Weight
-from workbench.tensors.arrays import Array
+from workbench.tensors.arrays import Array, Shape
 
 LARGEST = 127  # ncnn never makes -128
+USUAL_SCALES = (90.0, 110.0)  # between int8 and the values that the generators draw
 
 
 def scale_weight(length: int, low: float = 0.0, high: float = np.inf) -> Weight:
     """Scales stay in float32 at every precision. Generated ones are from `low` to `high`."""
     return Weight((length,), narrowed=False, domain=Domain(low, high))
+
+
+def int8_weight(shape: Shape) -> Weight:
+    return Weight(shape, tagged=True, dtype="int8", domain=Domain(-LARGEST, LARGEST))
 
 
 def in_float32(p: Params, placement: Placement) -> Placement:

@@ -1,19 +1,19 @@
-"""InnerProduct, Gemm and MatMul, on one matrix product with strided operands."""
+"""One matrix product with strided operands, for the layers that are built on it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from workbench.backends.launches.convolution import activation_scalars
 from workbench.backends.run import Run
-from workbench.layers.families import gemm
+from workbench.layers.record import Params
 from workbench.tensors.arrays import Array, Shape
 from workbench.tensors.buffer import Buffer
 
 _ALIKE, _PACKED, _GATHERED = range(3)
-_NO_ACTIVATION = {"activation": 0, "alpha": 0.0, "beta": 0.0}
+_NO_ACTIVATION = Params({"activation_type": 0, "activation_params": ()})
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class View:
 
     def walk(self) -> tuple[int, int]:
         """How many terms in a row are evenly spaced in the buffer, and that spacing."""
-        layout, stride, terms = self.buffer.layout, self.stride("k"), self.lengths["k"]
+        layout, stride, terms = self.buffer.layout, self.stride("k"), self.lengths.get("k", 1)
         if stride * terms <= layout.size:
             return terms, stride * layout.pack
         if stride < layout.size:  # the terms are the whole tensor, flattened
@@ -64,21 +64,18 @@ def multiply(
     scale: float = 1.0,
     c_scale: float = 1.0,
     share: int = 1,
-    activation: dict[str, Any] = _NO_ACTIVATION,
+    activation: Params = _NO_ACTIVATION,
     integer: bool = False,
 ) -> None:
-    """y = scale * (a * b summed over the axis k) + c_scale * c."""
+    """y = scale * a * b + c_scale * c, with a * b summed over the axis k if they have one."""
     if c is None:
-        c, c_scale = (
-            constant(run, "zero", np.zeros(1, "int32" if integer else "float32"), "_", y),
-            1,
-        )
+        c, c_scale = constant(run, "zero", np.zeros(1), "_", y, "int32" if integer else None), 1
     (a_run, a_step), (b_run, b_step) = a.walk(), b.walk()
     run.launch(
         "product",
         {"a": a.buffer, "b": b.buffer, "c": c.buffer, "y": y.buffer},
         integer=integer,
-        terms=a.lengths["k"],
+        terms=a.lengths.get("k", 1),
         run=math.gcd(a_run, b_run),
         share=share,
         a_strides=a.strides(y),
@@ -90,48 +87,18 @@ def multiply(
         b_lanes=b.lanes(y, share),
         scale=float(scale),
         c_scale=float(c_scale),
-        **activation,
+        **activation_scalars(activation),
     )
 
 
-def constant(run: Run, name: str, values: Array, axes: str, y: View) -> View:
+def constant(
+    run: Run, name: str, values: Array, axes: str, y: View, dtype: str | None = None
+) -> View:
     """Weights laid out for the kernel: packed along the output's outermost axis, if they have it."""
-    order = "".join(sorted(axes, key=(y.axes + "k").find))
-    pack = y.buffer.layout.pack if order[0] == y.axes[0] else 1
-    return View(run.constant(name, values.transpose([*map(axes.index, order)]), pack), order)
+    order = sorted(range(len(axes)), key=lambda i: (y.axes + "k").find(axes[i]))
+    pack = y.buffer.layout.pack if axes[order[0]] == y.axes[0] else 1
+    buffer = run.constant(name, values.transpose(order), pack, dtype)
+    return View(buffer, "".join(axes[i] for i in order))
 
 
-def _weight(run: Run, name: str, axes: str, y: View) -> View | None:
-    weights = run.case.weights
-    return constant(run, name, weights[name], axes, y) if name in weights else None
-
-
-def _inner_product(run: Run) -> None:
-    shape = run.x.layout.shape
-    is_batch = len(run.y.layout.shape) == 2
-    x = View(run.x, "mk") if is_batch else View(run.x, "k", (math.prod(shape),))
-    y = View(run.y, "mn" if is_batch else "n")
-    weight = constant(run, "weight_data", run.case.weights["weight_data"], "nk", y)
-    bias = _weight(run, "bias_data", "n", y)
-    multiply(run, x, weight, bias, y, activation=activation_scalars(run.p))
-
-
-def _gemm(run: Run) -> None:
-    p = run.p
-    y = View(run.y, gemm.output_axes(p))
-    views = {
-        name: View(run.inputs[each.source], each.axes)
-        if isinstance(each.source, int)
-        else constant(run, each.source, run.case.weights[each.source], each.axes, y)
-        for name, each in gemm.operands(p, run.case.input_shapes).items()
-    }
-    c_scale = float(np.float32(p.alpha) * np.float32(p.beta))
-    multiply(run, views["A"], views["B"], views.get("C"), y, scale=p.alpha, c_scale=c_scale)
-
-
-def _matmul(run: Run) -> None:
-    a, b, y = gemm.matmul_axes(run.p, run.case.input_shapes)
-    multiply(run, View(run.x, a), View(run.inputs[1], b), None, View(run.y, y))
-
-
-LAUNCHES = {"InnerProduct": _inner_product, "Gemm": _gemm, "MatMul": _matmul}
+LAUNCHES: dict[str, Callable[[Run], None]] = {}

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.random import Generator
 
 from workbench.errors import require
@@ -11,8 +12,20 @@ from workbench.layers.bounded import Bounded
 from workbench.layers.case import Case
 from workbench.layers.placement import Placement
 from workbench.layers.probes import Probe, units
+from workbench.layers.quantization import (
+    LARGEST,
+    USUAL_SCALES,
+    dequantized,
+    descale,
+    in_float32,
+    int8_weight,
+    integer_matmul,
+    quantized_rows,
+    scale_weight,
+    to_int8,
+)
 from workbench.layers.record import Layer, Param, Params, Shapes, Weight, check_rank, flag, sample
-from workbench.layers.sums import matmul
+from workbench.layers.sums import largest, matmul
 from workbench.tensors.arrays import Array, Shape
 
 # By constant_broadcast_type_C; -1 means that there is no C.
@@ -108,10 +121,15 @@ def _shapes(p: Params, shapes: Shapes) -> Shapes:
 
 def _weights(p: Params) -> dict[str, Weight]:
     lengths = {"m": p.constantM, "n": p.constantN, "k": p.constantK, "_": 1}
-    return {
-        str(each.source): Weight(tuple(lengths[axis] for axis in each.axes), tagged=True)
-        for each in _constants(p).values()
-    }
+    weights, scales = {}, {}
+    for name, each in _constants(p).items():
+        shape = tuple(lengths[axis] for axis in each.axes)
+        weights[f"{name}_data"] = Weight(shape, tagged=True, narrowed=not p.quantize_term)
+        if p.quantize_term and name != "C":
+            weights[f"{name}_data"] = int8_weight(shape)
+            count = p.constantM if name == "A" else 1
+            scales[f"{name}_data_int8_scales"] = scale_weight(count, *USUAL_SCALES)
+    return weights | scales
 
 
 def _arranged(x: Bounded, axes: str, order: str) -> Bounded:
@@ -131,12 +149,43 @@ def _gemm(p: Params, *inputs: Bounded, **weights: Bounded) -> Bounded:
         name: _arranged(each.among(inputs, weights), each.axes, order[name])
         for name, each in operands(p, [x.shape for x in inputs]).items()
     }
-    y = matmul(x["A"], x["B"], _times(x["C"], p.beta) if "C" in x else None)
-    return _arranged(_times(y, p.alpha), "mn", output_axes(p))
+    bias = _times(x["C"], p.beta) if "C" in x else None
+    if p.quantize_term:
+        a, a_scales = _in_int8(x["A"], weights.get("A_data_int8_scales"), 1)
+        b, b_scale = _in_int8(x["B"], weights.get("B_data_int8_scales"), (0, 1))
+        y = dequantized(integer_matmul(a, b), descale(a_scales, b_scale), bias)
+    else:
+        y = matmul(x["A"], x["B"], bias)
+    y = _times(y.staged() if p.output_elemtype else y, p.alpha)  # it may be widened afterwards
+    return _arranged(y, "mn", output_axes(p))
+
+
+def _in_int8(x: Bounded, scales: Bounded | None, axis: int | Shape) -> tuple[Bounded, Bounded]:
+    """A constant comes with its scales. An input gets them from its largest magnitude along `axis`."""
+    if scales is not None:
+        return x, scales.reshape(-1, 1)
+    top = largest(abs(x), axis)
+    scales = LARGEST / replace(top, value=np.where(top.value == 0, LARGEST, top.value))
+    return to_int8(x, scales), scales
+
+
+def _quantize(case: Case) -> Case:
+    p, weights = case.params, dict(case.weights)
+    if p.quantize_term:
+        return case
+    if p.constantA:
+        a = weights["A_data"]
+        rows, weights["A_data_int8_scales"] = quantized_rows(a.T if p.transA else a)
+        weights["A_data"] = rows.T if p.transA else rows
+    if p.constantB:
+        whole, weights["B_data_int8_scales"] = quantized_rows(weights["B_data"][None])
+        weights["B_data"] = whole[0]
+    return case.replace(quantize_term=1, weights=weights)
 
 
 def _place(p: Params, placement: Placement) -> Placement:
     y = placement.outputs[0]
+    placement = in_float32(p, placement) if p.quantize_term else placement
     dtype = "float32" if p.output_elemtype and y.dtype != "float64" else y.dtype
     return replace(placement, outputs=(replace(y, pack=p.output_elempack or y.pack, dtype=dtype),))
 
@@ -156,6 +205,12 @@ def _probe(case: Case, found: Mapping[str, Operand]) -> Probe:
         return case.holding([made[index] for index in range(len(case.inputs))], weights)
 
     return Probe((max(spread),), ("k",), make, bias=has_bias)
+
+
+def _gemm_probe(case: Case) -> Probe | None:
+    """An int32 sum is exact on any data, and needs none."""
+    p = case.params
+    return None if p.quantize_term else _probe(case, operands(p, case.input_shapes))
 
 
 def matmul_axes(p: Params, shapes: Shapes) -> tuple[str, str, str]:
@@ -213,6 +268,7 @@ LAYERS = (
             flag("output_elempack", 12),  # 1 unpacks the output
             flag("output_elemtype", 13),  # 1 keeps the output in float32
             flag("output_transpose", 14),
+            Param("quantize_term", 18, choices=(0, 1, 2)),  # int8; not the block formats, from 400
             # They steer ncnn's blocking, and change no value.
             *(Param(f"constant_TILE_{axis}", id, least=0) for id, axis in enumerate("MNK", 20)),
         ),
@@ -222,7 +278,8 @@ LAYERS = (
         weights=_weights,
         reference=_gemm,
         place=_place,
-        probe=lambda case: _probe(case, operands(case.params, case.input_shapes)),
+        quantize=_quantize,
+        probe=_gemm_probe,
         samples=(
             sample((16, 24), transB=1, constantB=1, constantN=20, **_constant_c(4)),
             sample((1, 1), (1, 1)),
@@ -234,6 +291,7 @@ LAYERS = (
             sample((16, 1, 5), (12, 5), (12,), transB=1, output_N1M=1, output_transpose=1),
             sample((12, 16), constantB=1, constantN=8, output_elemtype=1, **_constant_c(3)),
             sample((8, 40), (40, 8), output_elempack=1, constant_TILE_K=16, **_constant_c(1)),
+            sample((16, 17), constantB=1, constantN=9, quantize_term=2, **_constant_c(4)),
         ),
     ),
     Layer(

@@ -3,12 +3,29 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from workbench.layers.bounded import Bounded
+from workbench.layers.case import Case
 from workbench.layers.functions import activated, activation_params, check_activation
-from workbench.layers.probes import weighted_sum_probe
+from workbench.layers.probes import Probe, weighted_sum_probe
+from workbench.layers.quantization import (
+    USUAL_SCALES,
+    dequantized,
+    descale,
+    in_float32,
+    int8_weight,
+    integer_matmul,
+    quantized_rows,
+    row_scales,
+    scale_weight,
+    to_int8,
+)
 from workbench.layers.record import Layer, Param, Params, Shapes, Weight, check_rank, flag, sample
 from workbench.layers.sums import matmul
-from workbench.tensors.arrays import Shape
+from workbench.tensors.arrays import Array, Shape
+
+_PART = 8  # the fewest terms in a partial sum that is stored
 
 
 def _is_batch(p: Params, shape: Shape) -> bool:
@@ -32,17 +49,53 @@ def _shapes(p: Params, shapes: Shapes) -> Shapes:
 
 def _weights(p: Params) -> dict[str, Weight]:
     shape = (p.num_output, p.weight_data_size // p.num_output)
-    weights = {"weight_data": Weight(shape, tagged=True)}
+    weights = {
+        "weight_data": int8_weight(shape) if p.int8_scale_term else Weight(shape, tagged=True)
+    }
     if p.bias_term:
-        weights["bias_data"] = Weight((p.num_output,))
+        weights["bias_data"] = Weight((p.num_output,), narrowed=not p.int8_scale_term)
+    if p.int8_scale_term:
+        weights["weight_data_int8_scales"] = scale_weight(p.num_output, *USUAL_SCALES)
+        weights["bottom_blob_int8_scales"] = scale_weight(1, *USUAL_SCALES)
     return weights
 
 
-def _reference(
-    p: Params, x: Bounded, weight_data: Bounded, bias_data: Bounded | None = None
-) -> Bounded:
-    y = matmul(x.reshape(-1, weight_data.shape[1]), weight_data.transpose(1, 0), bias_data)
+def _partial_stores(x: Bounded, weight: Bounded) -> Array:
+    """On a GPU, one row is summed in parts, which are stored and then added up."""
+    parts = np.add.reduceat(weight.value * x.value.ravel(), range(0, x.value.size, _PART), axis=1)
+    return Bounded(parts, x.arithmetic).staged().limit.sum(1)
+
+
+def _reference(p: Params, x: Bounded, dtype: str, **weights: Bounded) -> Bounded:
+    matrix, bias = weights["weight_data"].transpose(1, 0), weights.get("bias_data")
+    rows = x.reshape(-1, matrix.shape[0])
+    if p.int8_scale_term:
+        scale = weights["bottom_blob_int8_scales"]
+        sums = integer_matmul(rows if dtype == "int8" else to_int8(rows, scale), matrix)
+        y = dequantized(sums, descale(scale, weights["weight_data_int8_scales"]), bias)
+    else:
+        y = matmul(rows, matrix, bias)
+        if x.arithmetic.staging not in (None, x.arithmetic.format) and not _is_batch(p, x.shape):
+            y = y.loosened(limit=_partial_stores(x, weights["weight_data"]))
     return activated(y if _is_batch(p, x.shape) else y[0], p)
+
+
+def _quantize(case: Case) -> Case:
+    if case.params.int8_scale_term:
+        return case
+    matrix, scales = quantized_rows(case.weights["weight_data"])
+    weights = {
+        **case.weights,
+        "weight_data": matrix,
+        "weight_data_int8_scales": scales,
+        "bottom_blob_int8_scales": row_scales(case.inputs[0].reshape(1, -1)),
+    }
+    return case.replace(int8_scale_term=1, weights=weights)
+
+
+def _probe(case: Case) -> Probe | None:
+    """An int32 sum is exact on any data, and needs none."""
+    return None if case.params.int8_scale_term else weighted_sum_probe(case, ("input",))
 
 
 def _fused(kind: int, *values: float) -> dict[str, Any]:
@@ -56,13 +109,19 @@ LAYERS = (
             Param("num_output", 0, least=1),
             flag("bias_term", 1),
             Param("weight_data_size", 2),
+            Param("int8_scale_term", 8, choices=(0, 1, 2)),
             *activation_params(),
         ),
         derive=_derive,
         shapes=_shapes,
         weights=_weights,
         reference=_reference,
-        probe=lambda case: weighted_sum_probe(case, ("input",)),
+        typed=True,
+        dtypes=lambda p: ("float32", "int8") if p.int8_scale_term else ("float32",),
+        output_dtype=lambda p, dtype: "float32",
+        place=lambda p, placement: in_float32(p, placement) if p.int8_scale_term else placement,
+        quantize=_quantize,
+        probe=_probe,
         samples=(
             sample((16, 3, 5), num_output=32, bias_term=1),
             sample((1,), num_output=1),
@@ -73,6 +132,8 @@ LAYERS = (
             sample((8, 5), num_output=15, weight_data_size=600, **_fused(5)),
             sample((16, 24), num_output=8, **_fused(6, 0.2, 0.5)),
             sample((1, 7), num_output=12),
+            sample((8, 3, 3), num_output=16, int8_scale_term=2, **_fused(1)),
+            sample((16, 13), num_output=7, int8_scale_term=1, dtype="int8"),
         ),
     ),
 )
