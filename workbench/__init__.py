@@ -4,6 +4,7 @@ from workbench.backends.choose import backend, devices
 from workbench.errors import KernelError, WorkbenchError
 from workbench.files.ncnn_param import case_from_param
 from workbench.layers.case import Case, case, cases
+from workbench.layers.modes import elemwise_modes
 from workbench.layers.registry import layer_names
 from workbench.options import Options
 from workbench.tensors.formats import round_to
@@ -31,6 +32,7 @@ __all__ = [
     "check",
     "compare",
     "devices",
+    "elemwise_modes",
     "explore",
     "heatmap",
     "judge",

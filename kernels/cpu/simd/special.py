@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from .maths import exp, fma, libm, log, minimum, sqrt, where
+from .maths import exp, libm, log, maximum, minimum, sqrt, where
 from .vector import I64, Vec, llvm_type, traced
 
 _HALLEY_STEPS = 3  # from a guess that is good to 1%
@@ -52,17 +52,17 @@ def normal_cdf(x: Vec) -> Vec:
     return 0.5 * libm("erfcf", x * -math.sqrt(0.5))
 
 
-def fast_gelu(x: Vec) -> Vec:
-    return x / (1 + exp(x * fma(x * x, -0.0713548163, -1.59576912)))
+def h_sigmoid(x: Vec) -> Vec:
+    return minimum(maximum(x + 3, 0), 6) / 6
+
+
+def h_swish(x: Vec) -> Vec:
+    return x * h_sigmoid(x)
 
 
 def fast_tanh_slope(x: Vec) -> Vec:
     square = x * x
     return (square * -48 / (square + 3) + 27 + square) / ((square + 3) * 9)
-
-
-def silu_slope(x: Vec, sigmoid: Vec) -> Vec:
-    return sigmoid * fma(x, 1 - sigmoid, 1)
 
 
 def _inverse_erf(x: Vec, rest: Vec) -> Vec:

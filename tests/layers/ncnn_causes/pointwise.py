@@ -1,5 +1,14 @@
+import numpy as np
+
+
 def _per_channel_in_packs_of_4(case):
     return case.inputs[0].shape[0] % 8 == 4 and any(w.size > 1 for w in case.weights.values())
+
+
+def _power_of_a_negative(case):
+    p = case.params
+    operands = [*case.inputs, np.float32(p.b)]
+    return p.op_type in (6, 9) and (operands[p.op_type == 9] <= 0).any()
 
 
 FALLING_RAMP = (
@@ -8,6 +17,21 @@ FALLING_RAMP = (
 )
 
 CAUSES = {
+    "HardSigmoid": [(lambda case: case.params.alpha < 0, FALLING_RAMP)],
+    "HardSwish": [(lambda case: case.params.alpha < 0, FALLING_RAMP)],
+    "Softplus": [
+        (
+            lambda case: (case.inputs[0] > 88.7).any(),
+            "It computes log(exp(x) + 1), and exp overflows above 88.7.",
+        )
+    ],
+    "BinaryOp": [
+        (
+            _power_of_a_negative,
+            "Its vector pow is exp(b * log(a)), and the log of a negative number is NaN, which its"
+            " exp clamps to 2.4e38. The scalar tail calls powf.",
+        )
+    ],
     "Requantize": [
         (
             _per_channel_in_packs_of_4,

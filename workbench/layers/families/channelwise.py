@@ -1,10 +1,15 @@
 """Layers with one weight for each channel."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from workbench.errors import require
-from workbench.layers.bounded import Bounded
+from workbench.layers.bounded import Bounded, apply, computed
+from workbench.layers.data import Domain
 from workbench.layers.families.activations import POINTWISE_SHAPES
+from workbench.layers.operations import less, select
 from workbench.layers.record import (
     Layer,
     Param,
@@ -16,8 +21,10 @@ from workbench.layers.record import (
     same_shape,
     sample,
 )
+from workbench.tensors.formats import FLOAT32
 
 FROM_INPUT = -233
+ZERO_DEVIATION = 1e-4  # what BatchNorm divides by instead of zero
 
 
 def _scale_size(p: Params, shapes: Shapes) -> dict[str, Any]:
@@ -41,6 +48,28 @@ def _scale(p: Params, x: Bounded, scale_data: Bounded, bias_data: Bounded | None
     return y if bias_data is None else y.staged() + per_channel(bias_data, x)
 
 
+def _batch_norm_weights(p: Params) -> dict[str, Weight]:
+    # They are folded in float32 when a model loads, so none is ever stored in 16 bits.
+    weight = Weight((p.channels,), narrowed=False)
+    variance = replace(weight, domain=Domain(0.01))
+    return {"slope_data": weight, "mean_data": weight, "var_data": variance, "bias_data": weight}
+
+
+def _batch_norm(p: Params, x: Bounded, **weights: Bounded) -> Bounded:
+    single = replace(x.arithmetic, format=FLOAT32, staging=None)
+    slope, mean, variance, bias = (
+        replace(weights[name], arithmetic=single) for name in _batch_norm_weights(p)
+    )
+    deviation = apply(
+        lambda v: np.where(v == 0, ZERO_DEVIATION, np.sqrt(v)), variance + p.eps, ulps=3
+    )
+    gain, shift = (
+        per_channel(computed(each.value, x.arithmetic, each.budget, each.limit).staged(), x)
+        for each in (slope / deviation, bias - slope * mean / deviation)
+    )
+    return x * gain + shift
+
+
 LAYERS = (
     Layer(
         name="Scale",
@@ -54,6 +83,39 @@ LAYERS = (
         samples=(
             *(sample(shape, bias_term=1 - i % 2) for i, shape in enumerate(POINTWISE_SHAPES)),
             sample((8, 3, 5), (8,), scale_data_size=FROM_INPUT),
+        ),
+    ),
+    Layer(
+        name="Bias",
+        params=(Param("bias_data_size", 0),),
+        # To ncnn's Bias, a vector or a matrix is a single channel.
+        derive=lambda p, shapes: {"bias_data_size": shapes[0][0] if len(shapes[0]) > 2 else 1},
+        shapes=same_shape,
+        weights=lambda p: {"bias_data": Weight((p.bias_data_size,))},
+        reference=lambda p, x, bias_data: x + per_channel(bias_data, x),
+        in_place=True,
+        samples=tuple(map(sample, POINTWISE_SHAPES)),
+    ),
+    Layer(
+        name="PReLU",
+        params=(Param("num_slope", 0),),
+        derive=lambda p, shapes: {} if p.num_slope == 1 else {"num_slope": shapes[0][0]},
+        shapes=same_shape,
+        weights=lambda p: {"slope_data": Weight((p.num_slope,))},
+        reference=lambda p, x, slope_data: select(less(x, 0), x * per_channel(slope_data, x), x),
+        in_place=True,
+        samples=(*map(sample, POINTWISE_SHAPES), sample((8, 3, 5), num_slope=1)),
+    ),
+    Layer(
+        name="BatchNorm",
+        params=(Param("channels", 0), Param("eps", 1, 0.0, kind="float")),
+        derive=lambda p, shapes: {"channels": shapes[0][0]},
+        shapes=same_shape,
+        weights=_batch_norm_weights,
+        reference=_batch_norm,
+        in_place=True,
+        samples=tuple(
+            sample(shape, eps=(1e-3, 0.0)[i % 2]) for i, shape in enumerate(POINTWISE_SHAPES)
         ),
     ),
 )
