@@ -49,13 +49,23 @@ class Ncnn(Backend):
         net = self.loaded(format_lines(_lines(job)), weights, options, ran.precision)
         names = [f"out{i}" for i in range(len(case.output_shapes))]
         feeds = {f"in{i}": x for i, x in enumerate(case.inputs)}
+        if case.layer == "Cast":
+            feeds["in0"] = self.cast_input(job)
         with running(self.timeout):
             outputs, raw, seconds = extract(net, feeds, names)
         outputs = [
-            y if layout.dtype in FORMATS else _as_integers(y, layout.dtype)
+            _as_floats(y, layout.dtype)
+            if layout.dtype in FORMATS
+            else _as_integers(y, layout.dtype)
             for y, layout in zip(outputs, job.placement.outputs, strict=True)
         ]
         return Result(tuple(outputs), self.confirmed(job, ran, net, raw), seconds)
+
+    def cast_input(self, job: Job) -> Array:
+        """A Cast from a 16-bit format takes raw bits, which the wheel accepts only as float16."""
+        x, layout = job.case.inputs[0], job.placement.inputs[0]
+        is_raw = job.case.params.type_from and np.dtype(layout.dtype).itemsize == 2
+        return x.astype(layout.dtype).view(np.float16) if is_raw else x
 
     def device_name(self) -> str:
         return f"ncnn {wheel().__version__}, CPU"
@@ -107,6 +117,13 @@ class Ncnn(Backend):
 @dataclass(frozen=True, kw_only=True)
 class NcnnVulkan(Ncnn):
     name: str = "ncnn-vulkan"
+
+    def cast_input(self, job: Job) -> Array:
+        if job.case.params.type_from > 1 or job.case.params.type_to > 1:
+            raise Unsupported(
+                "on Vulkan, ncnn's options decide a tensor's format, and Cast does not"
+            )
+        return super().cast_input(job)
 
     def device_name(self) -> str:
         ncnn = wheel()
@@ -184,6 +201,11 @@ def _blob(extractor: Any, name: str, form: int) -> Any:
 def _unpacked(mat: Any) -> Any:
     """With packing off ncnn hands over what a Packing layer made, and reading that segfaults."""
     return mat if mat.elempack == 1 else wheel().convert_packing(mat, 1)
+
+
+def _as_floats(values: Array, dtype: str) -> Array:
+    """The wheel calls any 16 bits that a Cast made float16."""
+    return values.view(dtype).astype(np.float32) if values.itemsize == 2 else values
 
 
 def _as_integers(values: Array, dtype: str) -> Array:
