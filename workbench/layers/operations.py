@@ -6,7 +6,6 @@ functions.py has those that other layers fuse.
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +49,7 @@ def special(name: str) -> Callable[[Array], Array]:
 def select(condition: Bounded, if_true: Any, if_false: Any) -> Bounded:
     """The branch that is not taken has no say, unless the condition is in doubt."""
     _, a, b = lifted(condition, if_true, if_false)
-    y = joined(partial(np.where, condition.value), a, b)
+    y = joined(lambda u, v: np.asarray(np.where(condition.value, u, v)), a, b)
     if condition.is_exact:
         return y
     gap = np.abs(a.value - b.value)
