@@ -1,13 +1,16 @@
 """The kernel workbench: is it rounding or a bug, where is it, and what do I change?"""
 
 from workbench.backends.choose import backend, devices
+from workbench.backends.device_mat import DeviceMat
 from workbench.errors import KernelError, WorkbenchError
 from workbench.files.ncnn_param import case_from_param
 from workbench.layers.case import Case, case, cases
 from workbench.layers.modes import elemwise_modes
 from workbench.layers.registry import layer_names
 from workbench.options import Options
+from workbench.tensors.convert import convert_layout
 from workbench.tensors.formats import round_to
+from workbench.tensors.mat import Mat
 from workbench.verify.check import check, run
 from workbench.verify.judge import judge
 from workbench.verify.report import Report
@@ -19,7 +22,9 @@ from workbench.views.heatmap import heatmap
 
 __all__ = [
     "Case",
+    "DeviceMat",
     "KernelError",
+    "Mat",
     "Options",
     "Report",
     "Sweep",
@@ -31,6 +36,7 @@ __all__ = [
     "cases",
     "check",
     "compare",
+    "convert_layout",
     "devices",
     "elemwise_modes",
     "explore",

@@ -4,19 +4,20 @@ from functools import singledispatch
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.tensors.mat import Mat
 from workbench.verify.report import Report
 from workbench.verify.results import Sweep
 
 
 @singledispatch
 def heatmap(result: Any, /, **choices: Any) -> Any:
-    """A matplotlib figure of a report, a sweep or a trace.
+    """A matplotlib figure of a report, a sweep or a trace; or of a Mat's memory, or several Mats'.
 
     `metric` is "budget", "raw", "relative", "ulp" or "signed"; for a sweep, "time" plots error against
     speed. For a report, `output`, `channel` and `depth` choose the plane, which is otherwise the worst.
     """
     raise WorkbenchError(
-        f"heatmap draws a report, a sweep or a trace, not {type(result).__name__}."
+        f"heatmap draws a report, a sweep, a trace or a Mat, not {type(result).__name__}."
     )
 
 
@@ -41,3 +42,10 @@ def _sweep(sweep: Sweep, /, *, metric: str = "budget") -> Any:
     from workbench.views.mosaic import mosaic
 
     return mosaic(sweep, metric)
+
+
+@heatmap.register
+def _mats(mats: Mat | list, /) -> Any:
+    from workbench.views.memory_map import memory_map
+
+    return memory_map(mats if isinstance(mats, list) else [mats])
