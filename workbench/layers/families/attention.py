@@ -75,9 +75,9 @@ def _folded(chosen: Array, length: int) -> Array:
     return np.bincount(np.flatnonzero(chosen) % length, minlength=length) > 0
 
 
-def _near(value: float) -> float:
-    """A power of two, which every format holds."""
-    return 2.0 ** np.clip(round(math.log2(value)), -8, 8)
+def _unit(size: float) -> float:
+    """A power of two, which every format holds, that brings `size` near 1."""
+    return 2.0 ** min(max(-round(math.log2(size)), -8), 8)
 
 
 def _spread(mask: Array) -> float:
@@ -114,7 +114,7 @@ def _sdpa_probe(case: Case) -> Probe:
     def make(chosen: Array, rng: Generator, sign: int) -> Case:
         q, k, v, *mask = (units(rng, shape) for shape in case.input_shapes)
         rows, columns = _folded(chosen, keys)[:, None], _folded(chosen, features)
-        unit = _near(1 / abs(sdpa_scale(case.params, features)) / _spread(columns))
+        unit = _unit(abs(sdpa_scale(case.params, features)) * _spread(columns))
         return case.holding([q * columns * np.float32(unit) + 0, k, v * rows + 0, *mask], {})
 
     return Probe((max(keys, features),), _PROBE_AXES, make, _PROBE_WIDTH)
@@ -177,38 +177,34 @@ def _multi_head(p: Params, *inputs: Bounded, **weights: Bounded) -> Bounded:
 
 def _multi_head_probe(case: Case) -> Probe:
     p = case.params
-    shapes = sources(p, case.input_shapes)
-    terms = max(p.embed_dim, shapes[1][0], *(shape[1] for shape in shapes))
+    (_, qdim), (keys, _), _ = sources(p, case.input_shapes)
+    widths = {"q": qdim, "k": p.kdim, "v": p.vdim}
 
     def make(chosen: Array, rng: Generator, sign: int) -> Case:
-        chosen, has_bias = chosen[:-1], chosen[-1]
-        embed = _folded(chosen, p.embed_dim) | (not chosen.any())
+        embed, rows = _folded(chosen, p.embed_dim), _folded(chosen, keys)
         inputs = [units(rng, shape) for shape in case.input_shapes]
-        inputs[-1 - p.attn_mask] *= _folded(chosen, shapes[2][0])[:, None]  # the values
-        weights = {}
-        for name, (_, width) in zip("qkv", shapes, strict=True):
-            columns, unit = _folded(chosen, width), np.float32(1)
-            if name == "q":  # so that scores are near 1
-                unit = np.float32(
-                    _near(1 / abs(p.scale) / _spread(embed[: embed.size // p.num_heads]))
-                )
-            matrix = (
-                units(rng, (p.embed_dim, width)) * columns * np.float32(_near(1 / _spread(columns)))
-            )
-            weights[f"{name}_weight_data"] = matrix * embed[:, None] * unit + 0
-            weights[f"{name}_bias_data"] = units(rng, (p.embed_dim,)) * embed * has_bias * unit + 0
-        weights["out_weight_data"] = units(rng, (shapes[0][1], p.embed_dim))
-        weights["out_bias_data"] = units(rng, shapes[0][1:]) * has_bias + 0
-        return case.holding([x + 0 for x in inputs], weights)
+        sources(p, inputs)[2][...] *= rows[:, None]
+        weights = {name: units(rng, array.shape) for name, array in case.weights.items()}
+        for name, width in widths.items():
+            columns = _folded(chosen, width)
+            weights[f"{name}_weight_data"] *= embed[:, None] * columns * _unit(_spread(columns))
+            weights[f"{name}_bias_data"] *= embed
+        weights["out_bias_data"] *= _folded(chosen, qdim)
+        for name in ("v_bias_data", "out_bias_data"):  # so that they do not drown a key's share
+            weights[name] *= _unit(keys / _spread(rows))
+        for name in ("q_weight_data", "q_bias_data"):  # so that scores are near 1
+            weights[name] *= _unit(abs(p.scale) * _spread(embed[: embed.size // p.num_heads]))
+        return case.holding([x + 0 for x in inputs], {k: w + 0 for k, w in weights.items()})
 
-    return Probe((terms,), _PROBE_AXES, make, _PROBE_WIDTH, bias=True)
+    terms = max(p.embed_dim, keys, *widths.values())
+    return Probe((terms,), _PROBE_AXES, make, _PROBE_WIDTH)
 
 
 def _shared_params(quantized: str) -> tuple[Param, ...]:
     return (
         flag("attn_mask", 5),
         Param("scale", 6, 0.0, kind="float"),  # 1 / √(features in a head), if it is left at 0
-        Param("kv_cache", 7, choices=(0,)),
+        Param("kv_cache", 7, choices=(0,)),  # ncnn keeps the layout of its caches to itself
         Param(quantized, 18, choices=(0,)),
     )
 
