@@ -2,11 +2,15 @@
 
 from workbench.backends.choose import backend, devices
 from workbench.backends.device_mat import DeviceMat
+from workbench.backends.sources import kernel_source
+from workbench.backends.user_numba import numba_kernel
+from workbench.backends.user_opencl import opencl_kernel
 from workbench.errors import KernelError, WorkbenchError
 from workbench.files.ncnn_param import case_from_param
 from workbench.layers.case import Case, case, cases
 from workbench.layers.modes import elemwise_modes
 from workbench.layers.registry import layer_names
+from workbench.magics import load_ipython_extension
 from workbench.options import Options
 from workbench.tensors.convert import convert_layout
 from workbench.tensors.formats import round_to
@@ -16,6 +20,7 @@ from workbench.verify.judge import judge
 from workbench.verify.report import Report
 from workbench.verify.results import Sweep
 from workbench.verify.rules import compare
+from workbench.verify.shrink import shrink
 from workbench.verify.sweep import assert_layer, sweep
 from workbench.views.explorer import explore
 from workbench.views.heatmap import heatmap
@@ -42,8 +47,13 @@ __all__ = [
     "explore",
     "heatmap",
     "judge",
+    "kernel_source",
     "layer_names",
+    "load_ipython_extension",
+    "numba_kernel",
+    "opencl_kernel",
     "round_to",
     "run",
+    "shrink",
     "sweep",
 ]

@@ -90,18 +90,45 @@ typedef ushort bfloat16_t;
 #define bfloat16_store(p, i, v) VSTORE(bfloat16_bits(to_fvec(v)), i, p)
 #define bfloat16_put(p, i, v) ((p)[i] = FIRST(bfloat16_bits(to_fvec(v))))
 
-#define PLAIN_FORMAT(name, type, encoded)                                                     \
-    typedef type name##_t;                                                                    \
-    vec name##_load(__global const type *p, int i) { return to_vec(VLOAD(i, p)); }            \
-    real name##_get(__global const type *p, int i) { return p[i]; }                           \
-    void name##_store(__global type *p, int i, vec v) { VSTORE(PACKED(convert_##type)(encoded), i, p); } \
-    void name##_put(__global type *p, int i, vec v) { p[i] = FIRST(encoded); }
-PLAIN_FORMAT(float32, float, v)
-PLAIN_FORMAT(int32, int, v)
-PLAIN_FORMAT(int16, short, to_ivec(v))
-PLAIN_FORMAT(int8, char, to_ivec(v))
-PLAIN_FORMAT(uint8, uchar, to_ivec(v))
-PLAIN_FORMAT(bool8, uchar, ((v != 0) & 1))
+// Macros, not functions, so that a debugger places each access on the kernel's own line.
+#define plain_load(p, i) to_vec(VLOAD(i, p))
+#define plain_get(p, i) ((real)(p)[i])
+
+typedef float float32_t;
+#define float32_load plain_load
+#define float32_get plain_get
+#define float32_store(p, i, v) VSTORE(to_fvec(v), i, p)
+#define float32_put(p, i, v) ((p)[i] = FIRST(to_fvec(v)))
+
+typedef int int32_t;
+#define int32_load plain_load
+#define int32_get plain_get
+#define int32_store(p, i, v) VSTORE(to_ivec(v), i, p)
+#define int32_put(p, i, v) ((p)[i] = FIRST(to_ivec(v)))
+
+typedef short int16_t;
+#define int16_load plain_load
+#define int16_get plain_get
+#define int16_store(p, i, v) VSTORE(PACKED(convert_short)(to_ivec(v)), i, p)
+#define int16_put(p, i, v) ((p)[i] = FIRST(PACKED(convert_short)(to_ivec(v))))
+
+typedef char int8_t;
+#define int8_load plain_load
+#define int8_get plain_get
+#define int8_store(p, i, v) VSTORE(PACKED(convert_char)(to_ivec(v)), i, p)
+#define int8_put(p, i, v) ((p)[i] = FIRST(PACKED(convert_char)(to_ivec(v))))
+
+typedef uchar uint8_t;
+#define uint8_load plain_load
+#define uint8_get plain_get
+#define uint8_store(p, i, v) VSTORE(PACKED(convert_uchar)(to_ivec(v)), i, p)
+#define uint8_put(p, i, v) ((p)[i] = FIRST(PACKED(convert_uchar)(to_ivec(v))))
+
+typedef uchar bool8_t;
+#define bool8_load plain_load
+#define bool8_get plain_get
+#define bool8_store(p, i, v) VSTORE(PACKED(convert_uchar)(((v) != 0) & 1), i, p)
+#define bool8_put(p, i, v) ((p)[i] = FIRST(PACKED(convert_uchar)(((v) != 0) & 1)))
 
 vec zero_padding(Shape s, int index, vec v) {
     const int lanes = index >= (s.blocks - 1) * s.cstep ? s.c - (s.blocks - 1) * PACK : PACK;

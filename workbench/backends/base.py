@@ -1,7 +1,8 @@
 """What every back end takes and gives."""
 
+import sys
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from workbench.errors import Unsupported
 from workbench.layers.case import Case
@@ -62,12 +63,23 @@ class Backend:
         """Run here, in this process. Raises Unsupported or Crashed."""
         raise NotImplementedError
 
+    def functions(self) -> tuple[Any, ...]:
+        """The user's code that it holds, which must reach the worker as it is now."""
+        return ()
+
     def source(self) -> str:
         """How a replay line names it."""
         return f'"{self.name}"'
 
     def ran(self, job: Job, device: str) -> Ran:
         placement = job.placement
-        if placement.precision == "fp64" and self.name != "reference":
+        if placement.precision == "fp64" and not (self.built_in and self.name == "reference"):
             raise Unsupported("only the reference computes in fp64")
         return Ran(self.name, device, placement.pack, placement.precision, placement.rounding)
+
+
+def variable_name(*kernels: Any) -> str:
+    """What the notebook or script calls one of these, for a line that can be pasted there."""
+    names = vars(sys.modules["__main__"])
+    found = (name for each in kernels for name, value in list(names.items()) if value is each)
+    return next((name for name in found if not name.startswith("_")), "report.backend")

@@ -78,7 +78,7 @@ def call(
     """Do `task` where this back end runs. Also gives what was printed in the worker."""
     if not chosen.isolate:
         return guarded_call(task), ""
-    message, was_used = pickled(task, getattr(chosen, "function", None)), worker.calls > 0
+    message, was_used = pickled(task, *chosen.functions()), worker.calls > 0
     try:
         return worker.call(message, chosen.timeout)
     except Crashed:

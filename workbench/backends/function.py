@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.backends.base import Backend, Job, Result
+from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.worker import running
 from workbench.errors import Crashed, WorkbenchError
 from workbench.tensors.arrays import Array, as_array
@@ -47,7 +47,10 @@ class Function(Backend):
         return Result(outputs, ran, seconds, damage=damage)
 
     def source(self) -> str:
-        return self.name if self.name.isidentifier() else "kernel"
+        return variable_name(self, self.function)
+
+    def functions(self) -> tuple[Any, ...]:
+        return (self.function,)
 
 
 def as_outputs(result: Any, count: int) -> tuple[Array, ...]:

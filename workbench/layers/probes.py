@@ -28,6 +28,7 @@ class Probe:
     width: int = EXACT_TERMS  # the most terms among which a single one still shows
     bias: bool = False
     signs: tuple[int, ...] = (1,)
+    is_divisor: bool = False  # the sum divides the outputs, as in softmax
 
     @property
     def terms(self) -> int:

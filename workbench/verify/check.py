@@ -12,6 +12,7 @@ from workbench.tensors.arrays import Array
 from workbench.tensors.buffer import NAN_FILL, PLAIN_FILL
 from workbench.verify.judge import verdict_on
 from workbench.verify.memory import Guarded, failed_allocations, second_run, surely_unwritten
+from workbench.verify.oclgrind import simulated
 from workbench.verify.probing import run_probes
 from workbench.verify.report import Finding, Report
 from workbench.verify.rules import rule_settings, shape_finding
@@ -64,6 +65,9 @@ def checked(trial: Trial, settings: dict[str, Any]) -> Report:
 def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
     # Under another harness's rule, the verdict is that harness's: values alone, from one run.
     memory = None if "rule" in settings else settings.get("memory", "guards")
+    # First, because a bad access that the simulator only reports may kill a real run.
+    if memory == "oclgrind" and (seen := simulated(trial)):
+        return Report(verdict="fail", findings=tuple(seen))
     result = trial.run(fill=NAN_FILL if memory else PLAIN_FILL)
     guarded, probed, notes = Guarded(surely_unwritten(result), _damage(result)), None, []
     if "rule" not in settings and trial.case.output_shapes == tuple(

@@ -13,6 +13,7 @@ from workbench.tensors.arrays import Array, index_text
 from workbench.tensors.formats import Format
 from workbench.tensors.layout import Layout
 from workbench.verify.overview import Tensors, error_of, over
+from workbench.verify.report import Finding
 
 _STORES = 4  # roundings that may all lean the same way
 
@@ -109,3 +110,11 @@ def wrong_gain(expected: Array, actual: Array, format: Format, bias: float = 0.0
     gain, residual = fitted_gain(expected, actual)
     allowed = bias + (_STORES + 1) * format.roundoff + 2 * CHEAP + 2 * residual
     return gain if abs(gain - 1) > allowed else None
+
+
+def scale_finding(gain: float) -> Finding:
+    return Finding(
+        "scale",
+        f"actual ÷ expected is {gain:.4g} throughout. Check the constants, the divisor and any"
+        " quantisation scale.",
+    )

@@ -14,8 +14,8 @@ from workbench.options import parse_options
 from workbench.tensors.arrays import Array
 from workbench.tensors.formats import FLOAT16
 from workbench.verify.diagnose import cautions, diagnose
-from workbench.verify.evidence import Evidence, wrong_gain
-from workbench.verify.probing import Probed, scale_finding
+from workbench.verify.evidence import Evidence, scale_finding, wrong_gain
+from workbench.verify.probing import Probed
 from workbench.verify.report import Finding, Report
 from workbench.verify.rules import rule_settings, shape_finding, under_rule
 from workbench.verify.trial import Trial

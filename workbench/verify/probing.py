@@ -15,7 +15,7 @@ from workbench.layers.evaluate import values
 from workbench.layers.probes import Probe
 from workbench.tensors.arrays import Array
 from workbench.tensors.formats import FORMATS
-from workbench.verify.evidence import Evidence, wrong_gain
+from workbench.verify.evidence import Evidence, scale_finding, wrong_gain
 from workbench.verify.overview import error_of
 from workbench.verify.report import Finding
 from workbench.verify.rules import shape_finding
@@ -65,7 +65,8 @@ def run_probes(trial: Trial) -> Probed | None:
     ):
         return None
     try:
-        return _Prober(trial, probe).run()
+        with np.errstate(all="ignore"):
+            return _Prober(trial, probe).run()
     except _WrongShape as error:
         return Probed("any", findings=error.args)
 
@@ -142,9 +143,12 @@ class _Prober:
     def named(self, single: _Outcome, fullest: _Outcome) -> Finding | None:
         """Name the term, if it is dropped or doubled while others are right."""
         probe, term = self.probe, single.terms[0]
-        wrong = single.excess > single.worst / 2
+        unit = min(single.worst, 1.0) if probe.is_divisor else single.worst
+        wrong = single.excess > unit / 2
         lost = fullest.actual[fullest.excess > 0]
-        if not np.isfinite(lost).all() or (lost.size > 8 and not lost.any()):
+        if (not np.isfinite(lost).all() and not probe.is_divisor) or (
+            lost.size > 8 and not lost.any()
+        ):
             return None  # whole outputs are missing, not terms of them
         how = self.fate(single, wrong)
         if how is None:
@@ -152,7 +156,7 @@ class _Prober:
 
         def is_wrong(other: int) -> bool:
             outcome = self.attempt(range(other, other + 1), single.variant)
-            return outcome.worst > single.worst / 4
+            return outcome.worst > unit / 4
 
         if probe.bias and term == probe.terms - 1:
             if is_wrong(int(np.ravel_multi_index([n // 2 for n in probe.shape], probe.shape))):
@@ -178,6 +182,10 @@ class _Prober:
 
     def fate(self, single: _Outcome, wrong: Array) -> str | None:
         case, actual = single.case, single.actual[wrong]
+        if self.probe.is_divisor:
+            shares = np.nan_to_num(actual / single.expected[wrong], nan=np.inf)
+            is_halved = np.allclose(shares, 0.5, atol=0.05)
+            return "is dropped" if (shares > 2).all() else "is counted twice" if is_halved else None
         for how, factor in (("is dropped", 0), ("is counted twice", 2)):
             if case.weights:
                 scaled = case.holding(case.inputs, {k: w * factor for k, w in case.weights.items()})
@@ -186,11 +194,3 @@ class _Prober:
             if np.mean(np.abs(values(scaled)[0][wrong] - actual) < single.worst / 8) > 0.9:
                 return how
         return None
-
-
-def scale_finding(gain: float) -> Finding:
-    return Finding(
-        "scale",
-        f"actual ÷ expected is {gain:.4g} throughout. Check the constants, the divisor and any"
-        " quantisation scale.",
-    )

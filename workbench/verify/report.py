@@ -6,9 +6,12 @@ import html
 import textwrap
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from workbench.backends.base import Backend, Ran
+from workbench.errors import require
 from workbench.layers.case import Case, literal
 from workbench.options import Options
 from workbench.tensors.arrays import Array
@@ -110,22 +113,32 @@ class Report:
     def headline(self) -> str:
         return f"{self.verdict.upper()}  {self.subject}"
 
-    def call(self, case_source: str) -> str:
-        """The call that gives this report again, on the case that `case_source` makes."""
-        keywords = {**self.options.changed(), **self.settings}
-        function, second = (
-            ("check", self.backend.source()) if self.backend else ("judge", "report.actual")
-        )
-        rest = "".join(f", {name}={literal(value)}" for name, value in keywords.items())
-        return f"wb.{function}({case_source}, {second}{rest})"
-
     @property
     def replay(self) -> str:
-        """A line of Python that gives this report again."""
+        """A line of Python that gives this report again. What has no source is taken from `report`."""
+        keywords = "".join(
+            f", {k}={literal(v)}" for k, v in (self.options.changed() | self.settings).items()
+        )
         if self.case is None:
-            rest = "".join(f", {name}={literal(value)}" for name, value in self.settings.items())
-            return f"wb.compare(report.expected, report.actual{rest})"
-        return self.call(self.case.source() or "report.case")
+            return f"wb.compare(report.expected, report.actual{keywords})"
+        case = self.case.source() or "report.case"
+        if self.backend is None:
+            return f"wb.judge({case}, report.actual{keywords})"
+        return f"wb.check({case}, {self.backend.source()}{keywords})"
+
+    def to_test(self, path: str | PathLike[str] | None = None) -> str:
+        """A pytest module that fails until the kernel is mended. It is written to a new file at `path`."""
+        from workbench.verify.as_test import as_test
+
+        require(self.case, "This report has no case to run again.")
+        assert self.case is not None
+        text = as_test(
+            self.case, self.backend, self.options.changed() | self.settings, self.verdict
+        )
+        if path is not None:
+            require(not Path(path).exists(), f"{path} exists already. Choose another name.")
+            Path(path).write_text(text, "utf-8")
+        return text
 
     def __str__(self) -> str:
         lines = [self.summary, *map(str, self.findings), *self.notes]

@@ -93,7 +93,7 @@ def _on_local_workers(waiting: list[tuple[int, Batch]]) -> Finished:
 
 
 def _spread(waiting: list[tuple[int, Batch]], executor: Executor, size: int) -> Finished:
-    code = [getattr(each, "function", None) for each in waiting[0][1].backends]
+    code = [function for each in waiting[0][1].backends for function in each.functions()]
     futures: dict[Future[Any], list[tuple[int, Batch]]] = {}
     try:
         for first in range(0, len(waiting), size):

@@ -33,8 +33,8 @@ _DECADES = (-2, 3)  # of error ÷ budget
 class Picture(Figure):
     """Made without pyplot, so that it changes no global state and needs no closing."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, dpi=100, facecolor="white", **keywords)
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(dpi=100, facecolor="white", **keywords)
         FigureCanvasAgg(self)
 
     def png(self) -> bytes:

@@ -29,7 +29,9 @@ def _probe(case: Case) -> Probe:
         x = np.where(chosen.reshape(spread), 0, np.full(shape, _ABSENT, np.float32))
         return case.holding([x], {})
 
-    return Probe((shape[axis],), (f"input {axis_names(len(shape))[axis]}",), make, _SHARES)
+    return Probe(
+        (shape[axis],), (f"input {axis_names(len(shape))[axis]}",), make, _SHARES, is_divisor=True
+    )
 
 
 LAYERS = (

@@ -1,0 +1,1 @@
+"""Measurements: run them with `make score` and `make bench`."""

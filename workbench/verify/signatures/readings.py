@@ -1,0 +1,205 @@
+"""Signatures that are found by trying a mistake on the reference, to see whether it then agrees."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.layers.bounded import Arithmetic
+from workbench.layers.case import Case
+from workbench.layers.evaluate import expectations, values
+from workbench.tensors.arrays import Array
+from workbench.tensors.formats import BFLOAT16, FLOAT16, FLOAT32
+from workbench.tensors.layout import Layout
+from workbench.verify.evidence import Evidence
+from workbench.verify.overview import error_of
+from workbench.verify.report import Finding
+
+_LARGEST = 1 << 20  # elements; each reading of an input costs a run of the reference
+_FEWEST = 4
+Readings = Iterator[tuple[str, Array]]
+
+
+def layout(evidence: Evidence, bad: Array) -> Finding | None:
+    case = evidence.case
+    for how, moved in _misplaced(evidence.expected, evidence.layout, writes=True):
+        if _fits(evidence, bad, moved):
+            return Finding("layout", f"the values are right, but the output is {how}.")
+    if evidence.unwritten is not None and _stops_short(evidence):
+        return _GAPS_IGNORED
+    if max(array.size for array in (*case.inputs, *case.weights.values(), bad)) > _LARGEST:
+        return None
+    for i, x in enumerate(case.inputs):
+        for how, moved in _misplaced(x, evidence.placement.inputs[i], writes=False):
+            inputs = [*case.inputs[:i], moved, *case.inputs[i + 1 :]]
+            is_usable = x.dtype.kind == "f" or not np.isnan(moved).any()
+            if is_usable and _fits_case(evidence, bad, case.holding(inputs, case.weights)):
+                return Finding("layout", f"the output is right for input {i} {how}.")
+    for name, array in case.weights.items():
+        for how, moved in _reordered(array):
+            if _fits_case(evidence, bad, case.holding(case.inputs, {**case.weights, name: moved})):
+                return Finding("layout", f"the output is right for {name} {how}.")
+    return None
+
+
+def permutation(evidence: Evidence, bad: Array) -> Finding | None:
+    expected, actual = evidence.expected[bad], np.sort(evidence.actual[bad])
+    order = np.argsort(expected)
+    close = np.abs(actual - expected[order]) <= 2 * evidence.expectation.budget[bad].max()
+    if (
+        np.unique(expected).size >= _FEWEST
+        and close.all()
+        and not (np.ptp(expected) < 100 * evidence.expectation.budget[bad].max())
+    ):
+        return Finding(
+            "layout", "the values are right, but in the wrong places. Check the indexing."
+        )
+    return None
+
+
+def bias(evidence: Evidence, bad: Array) -> Finding | None:
+    case = evidence.case
+    for name in (name for name in case.weights if "bias" in name or "beta" in name):
+        for how, factor in (("is missing", 0), ("is added twice", 2), ("is subtracted", -1)):
+            other = case.holding(case.inputs, {**case.weights, name: case.weights[name] * factor})
+            if _fits_case(evidence, bad, other, everywhere=True):
+                return Finding(
+                    "term", f"the bias {how}: the output is right for {name} × {factor}."
+                )
+    return None
+
+
+def narrow_arithmetic(evidence: Evidence, bad: Array) -> Finding | None:
+    """The kernel computes in fewer bits than the precision says."""
+    if evidence.arithmetic.format != FLOAT32 or evidence.expectation.format is None:
+        return None
+    actual, expected = evidence.actual, evidence.expected
+    for format in (FLOAT16, BFLOAT16):
+        narrow = expectations(evidence.case, evidence.placement, Arithmetic(format, format))[
+            evidence.output
+        ]
+        if not (evidence.error[bad] <= narrow.limit[bad]).all():
+            continue
+        if np.isinf(narrow.limit[bad]).all() and not np.isfinite(actual[bad]).all():
+            return Finding(
+                "overflow",
+                f"{bad.sum():,} elements are wrong just where a sum or a square passes {format.largest:.5g}."
+                f" It is held in {format.name}: keep it in float32.",
+            )
+        is_usual = np.mean(evidence.error[bad] <= narrow.budget[bad]) > 0.99
+        is_small = np.median(evidence.error[bad] / np.abs(expected[bad])) < 16 * format.epsilon
+        if is_usual and is_small and evidence.over_budget.mean() > 0.2:
+            return Finding(
+                "rounding",
+                f"the errors are those of {format.name} arithmetic, not of float32. An accumulator,"
+                " a weight or an intermediate is narrower than the precision says.",
+            )
+        emulated = values(evidence.case, Arithmetic(format, mode="emulate"))[evidence.output]
+        lost, would_lose = (np.abs(expected[bad]) - np.abs(y[bad]) for y in (actual, emulated))
+        if (lost > 0).all() and np.median(np.abs(lost - would_lose) / lost) < 0.3:
+            return stagnation(evidence, bad, format.name)
+    return None
+
+
+def stagnation(evidence: Evidence, bad: Array, format: str) -> Finding:
+    share = np.median(evidence.actual[bad] / evidence.expected[bad])
+    return Finding(
+        "overflow",
+        f"results are too small, at {share:.2g} of their value: a {format} sum stops growing once its"
+        " terms are under half an ulp. Accumulate in float32, or in blocks.",
+    )
+
+
+_GAPS_IGNORED = Finding(
+    "layout",
+    "the output ends early, by just the gaps between channels: the kernel steps by the channel's"
+    " size, not by cstep.",
+)
+
+
+def _stops_short(evidence: Evidence) -> bool:
+    layout = evidence.layout
+    places = layout.read(np.arange(layout.blocks * layout.cstep * layout.pack))
+    return bool(((places >= layout.blocks * layout.size * layout.pack) == evidence.unwritten).all())
+
+
+def _fits(evidence: Evidence, bad: Array, candidate: Array, everywhere: bool = False) -> bool:
+    """The candidate matches where the expected values do not. NaN in it stands for unknown memory."""
+    e, known = evidence.expectation, ~np.isnan(candidate)
+    finite = np.isfinite(e.budget) & np.isfinite(e.value)
+    slack = 2 * np.maximum(e.budget, np.median(e.budget[finite]) if finite.any() else 0)
+    if e.format:
+        slack = slack + e.format.ulp(np.where(known, candidate, 0))
+    matches, telling = error_of(candidate, evidence.actual) <= slack, bad & known
+    enough = min(_FEWEST, bad.size) if everywhere else _FEWEST
+    if telling.sum() < max(enough, bad.sum() / 4):
+        return False
+    return bool(matches[telling].mean() > 0.95 and matches[known].mean() > 0.95)
+
+
+def _fits_case(evidence: Evidence, bad: Array, case: Case, everywhere: bool = False) -> bool:
+    return _fits(evidence, bad, values(case)[evidence.output], everywhere)
+
+
+def _misplaced(x: Array, layout: Layout, writes: bool) -> Readings:
+    """What a tensor turns into when it is written, or read, in another layout than its own."""
+    x, verb = x.astype(np.float64), "written" if writes else "read"
+
+    def places(pack: int, gaps: bool) -> Array:
+        step = replace(layout, pack=pack, strides=None).cstep if gaps else layout.size
+        channel, position = np.divmod(np.arange(x.size), layout.size)
+        return (channel // pack * step + position) * pack + channel % pack
+
+    def crossed(ours: Array, theirs: Array) -> Array:
+        memory = np.full(max(ours.max(), theirs.max()) + 1, np.nan)
+        memory[theirs if writes else ours] = x.ravel()
+        return memory[ours if writes else theirs].reshape(x.shape)
+
+    own, plain = places(layout.pack, gaps=True), np.arange(x.size)
+    if layout.strides:
+        own = layout.read(np.arange(layout.nbytes // layout.elemsize)).ravel()
+        yield f"{verb} as contiguous, ignoring its strides", crossed(own, plain)
+        return
+    if layout.cstep != layout.size:
+        yield (
+            f"{verb} with no gap between channels, ignoring cstep",
+            crossed(own, places(layout.pack, gaps=False)),
+        )
+    if x.ndim < 2:
+        return
+    others = {"NCHW": 1, "NC4HW4": 4, "NC8HW8": 8, "NC16HW16": 16, "NHWC": layout.channels}
+    own_name = next(name for name, pack in others.items() if pack == layout.pack)
+    for name, pack in others.items():
+        theirs = places(pack, gaps=False)
+        if pack != layout.pack:
+            yield f"{verb} as {name} where it is {own_name}", crossed(own, theirs)
+        if pack != 1:  # a kernel that gets plain arrays can mix up either way
+            yield f"{verb} as {name} where it is NCHW", crossed(plain, theirs)
+            yield f"{verb} as NCHW where it is {name}", crossed(theirs, plain)
+    yield f"{verb} with h and w exchanged", x.swapaxes(-1, -2).reshape(x.shape)
+    yield f"{verb} with h and w exchanged", x.reshape(x.swapaxes(-1, -2).shape).swapaxes(-1, -2)
+
+
+def _reordered(weights: Array) -> Readings:
+    shape, taps = weights.shape, tuple(range(2, weights.ndim))
+    if weights.ndim < 2:
+        return
+    yield (
+        "read with inputs and outputs exchanged",
+        weights.reshape(weights.swapaxes(0, 1).shape).swapaxes(0, 1),
+    )
+    yield "read with inputs and outputs exchanged", weights.swapaxes(0, 1).reshape(shape)
+    if taps:
+        yield "flipped, as in a true convolution", np.flip(weights, taps)
+        yield (
+            "read with its last two axes exchanged",
+            weights.reshape(weights.swapaxes(-1, -2).shape).swapaxes(-1, -2),
+        )
+        yield (
+            "read as (out, taps, in)",
+            np.moveaxis(weights.reshape(np.moveaxis(weights, 1, -1).shape), -1, 1),
+        )
+        yield (
+            "held as (out, taps, in) and read as (out, in, taps)",
+            np.moveaxis(weights, 1, -1).reshape(shape),
+        )
