@@ -44,6 +44,10 @@ class Ncnn(Backend):
             raise Unsupported("ncnn counts padding lanes as channels, and leaves them unset")
         if case.dtype not in ("float32", "int8", "int32"):
             raise Unsupported(f"ncnn takes no {case.dtype} inputs")
+        if case.dtype == "int32" and job.placement.precision in _FLAGS:
+            raise Unsupported(
+                "in 16 bits, an ncnn network narrows int32 inputs as if they were floats"
+            )
         ran = self.ran(job, self.device_name())
         weights = encode_weights(case.record.weights(case.params), case.weights)
         net = self.loaded(format_lines(_lines(job)), weights, options, ran.precision)
