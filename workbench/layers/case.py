@@ -266,7 +266,12 @@ def _weights(
                 f"{name} has shape {array.shape}, but must be {spec.shape}.",
             )
             source = array.reshape(spec.shape)
-        filled[name] = _filled(name, source, draw, seed, spec.dtype, spec.domain)
+        as_floats = spec.from_floats and name in supplied and supplied[name].dtype.kind == "f"
+        dtype = "float32" if as_floats else spec.dtype
+        filled[name] = _filled(name, source, draw, seed, dtype, spec.domain)
+    for name, spec in specs.items():
+        if spec.from_floats and filled[name].dtype != spec.dtype:
+            filled[name] = spec.from_floats(filled[name], filled)
     return filled
 
 

@@ -93,6 +93,8 @@ class Weight:
     dtype: str = "float32"
     narrowed: bool = True  # it is rounded to the storage format; quantisation scales are not
     domain: Domain = field(default_factory=Domain)
+    # What floats given for an integer weight mean, with the layer's other weights.
+    from_floats: Callable[[Array, Mapping[str, Array]], Array] | None = None
 
 
 @dataclass(frozen=True)
