@@ -26,6 +26,15 @@ def negative_same_padding(case):
     return same and min(needed) < 0 < max(needed)
 
 
+def in_int8(case):
+    return bool(case.params.int8_scale_term)
+
+
+def depthwise_int8_by_eight(case):
+    p = case.params
+    return in_int8(case) and p.group == p.num_output == len(case.inputs[0]) and p.group % 8 == 0
+
+
 def filtered_axes(case):
     lengths = (1, 1, *case.input_shapes[0][1:])[-2:]
     pairs = zip(lengths, interp.resizes(case.params, case.input_shapes), strict=True)
@@ -42,9 +51,29 @@ SAME = (
     "Where one axis needs SAME padding and a stride skips the end of another, the other's negative"
     " padding is applied too. Windows shift, and packed tensors are written out of bounds.",
 )
+INT8_PADDING = (
+    lambda case: in_int8(case) and case.params.pad_value <= -1 and len(case.inputs[0]) % 8 == 0,
+    "At pack 8 the pad value is sign-extended before it is ORed into each byte, so seven lanes get -1.",
+)
 CAUSES = {
-    "Convolution": [DILATION, SAME],
-    "ConvolutionDepthWise": [DILATION, SAME],
+    "Convolution": [
+        DILATION,
+        SAME,
+        INT8_PADDING,
+        (
+            lambda case: in_int8(case) and case.inputs[0].ndim == 1,
+            "x86 takes the int8 path before it looks for a vector, which it then reads as one row.",
+        ),
+    ],
+    "ConvolutionDepthWise": [
+        DILATION,
+        SAME,
+        INT8_PADDING,
+        (
+            depthwise_int8_by_eight,
+            "At pack 8, the scales are inverted by the 12-bit estimate rcpps.",
+        ),
+    ],
     "Convolution3D": [SAME],
     "Pooling": [SAME],
     "Pooling3D": [

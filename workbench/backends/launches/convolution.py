@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.launches.quantization import quantize, rescale
 from workbench.backends.run import Run
+from workbench.layers import int8_convolution as int8
 from workbench.layers.families.convolution import windows
 from workbench.layers.families.deconvolution import transposed_windows
 from workbench.layers.record import Params
@@ -57,11 +59,36 @@ def _operands(run: Run, transposed: bool = False) -> dict[str, Buffer]:
     return {"x": x, "weight_data": weights, "bias_data": bias, "y": run.y}
 
 
-def _convolution(run: Run) -> None:
+def _sums(run: Run, buffers: dict[str, Buffer], integer: bool) -> None:
     p = run.p
     scalars = window_scalars(windows(p, run.x.layout.shape)) | activation_scalars(p)
+    scalars |= {"group": p.get("group", 1), "pad_value": p.pad_value}
     kernel = "depthwise" if _is_depthwise(run) else "convolution"
-    run.launch(kernel, _operands(run), group=p.get("group", 1), pad_value=p.pad_value, **scalars)
+    run.launch(kernel, buffers, integer=integer, **scalars)
+
+
+def _in_int8(run: Run) -> None:
+    p, weights, layout = run.p, run.case.weights, run.y.layout
+    x = quantize(run, run.x, weights[int8.INPUT_SCALE])
+    buffers = {
+        "x": run.packed(x, layout.pack) if _is_depthwise(run) else x,
+        "weight_data": _by_tap(run, weights["weight_data"]),
+        "bias_data": run.constant("bias_data", np.zeros(p.num_output, np.int32), layout.pack),
+        "y": run.scratch(layout.shape, "int32", layout.pack),
+    }
+    _sums(run, buffers, integer=True)
+    with np.errstate(all="ignore"):
+        scales = weights[int8.INPUT_SCALE] * int8.per_output(p, weights[int8.WEIGHT_SCALES])
+        factors = np.where(scales == 0, 0, 1 / scales)
+    bias, scale_out = weights.get("bias_data", 0.0), weights.get(int8.OUTPUT_SCALE, 1.0)
+    rescale(run, buffers["y"], run.y, factors, bias, scale_out, p)
+
+
+def _convolution(run: Run) -> None:
+    if int8.is_int8(run.p):
+        _in_int8(run)
+    else:
+        _sums(run, _operands(run), integer=False)
 
 
 def _deconvolution(run: Run) -> None:

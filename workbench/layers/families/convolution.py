@@ -10,11 +10,13 @@ import numpy as np
 from numpy.random import Generator
 
 from workbench.errors import require
+from workbench.layers import int8_convolution as int8
 from workbench.layers import winograd
 from workbench.layers.bounded import Bounded, joined
 from workbench.layers.case import Case
 from workbench.layers.functions import activated, activation_params, check_activation
 from workbench.layers.probes import Probe, weighted_sum_probe
+from workbench.layers.quantization import dequantized, descale, integer_matmul, to_int8
 from workbench.layers.record import (
     Layer,
     Param,
@@ -24,6 +26,7 @@ from workbench.layers.record import (
     Weight,
     check_rank,
     flag,
+    per_channel,
     sample,
 )
 from workbench.layers.sums import matmul
@@ -89,6 +92,8 @@ def _is_vector(p: Params, shape: Shape) -> bool:
 
 def _shapes(p: Params, shapes: Shapes) -> Shapes:
     check_activation(p)
+    if int8.is_int8(p):
+        int8.check(p)
     geometry = windows(p, shapes[0])
     check_fit(geometry)
     return [(p.num_output, *(window.outputs for window in geometry))[: len(shapes[0])]]
@@ -102,34 +107,51 @@ def weight_specs(p: Params) -> dict[str, Weight]:
     weights = {"weight_data": Weight((p.num_output, channels, *_kernel(p)), tagged=True)}
     if p.bias_term:
         weights["bias_data"] = Weight((p.num_output,))
-    return weights
+    return int8.weight_specs(p, weights) if int8.is_int8(p) else weights
 
 
 def convolve(
-    padded: Bounded, weight: Bounded, bias: Bounded | None, geometry: list[Window], group: int
+    padded: Bounded,
+    weight: Bounded,
+    bias: Bounded | None,
+    geometry: list[Window],
+    group: int,
+    product: Callable[..., Bounded] = matmul,
 ) -> Bounded:
     """Multiply the weights by the im2col matrix, a few rows of the output at a time."""
     outputs, rank = weight.shape[0], len(geometry)
     view = padded.move(partial(patches, windows=geometry))
     matrix = weight.reshape(group, outputs // group, -1)
-    start = None if bias is None else bias.reshape(group, -1, 1)
+    start = () if bias is None else (bias.reshape(group, -1, 1),)
     rows = geometry[0].outputs
     step = max(1, _COLUMN_ELEMENTS * rows // view.value.size)
     parts = []
     for first in range(0, rows, step):
         columns = view[(slice(None),) * (rank + 1) + (slice(first, first + step),)]
-        parts.append(matmul(matrix, columns.reshape(group, matrix.shape[-1], -1), start))
+        parts.append(product(matrix, columns.reshape(group, matrix.shape[-1], -1), *start))
     y = joined(lambda *arrays: np.concatenate(arrays, axis=-1), *parts)
     return y.reshape(outputs, *(window.outputs for window in geometry))
 
 
 def _reference(
-    p: Params, x: Bounded, weight_data: Bounded, bias_data: Bounded | None = None
+    p: Params,
+    x: Bounded,
+    weight_data: Bounded,
+    bias_data: Bounded | None = None,
+    dtype: str = "float32",
+    **scales: Bounded,
 ) -> Bounded:
     if len(x.shape) == 1:
-        return _reference(p, x.reshape(-1, 1, 1), weight_data, bias_data).reshape(-1)
+        y = _reference(p, x.reshape(-1, 1, 1), weight_data, bias_data, dtype, **scales)
+        return y.reshape(-1)
     geometry, group = windows(p, x.shape), p.get("group", 1)
-    padded = x.pad([(0, 0), *((w.before, w.after) for w in geometry)], p.pad_value)
+    widths = [(0, 0), *((w.before, w.after) for w in geometry)]
+    if int8.is_int8(p):
+        x = x if dtype == "int8" else to_int8(x, scales[int8.INPUT_SCALE])
+        padded = x.pad(widths, math.trunc(p.pad_value))
+        sums = convolve(padded, weight_data, None, geometry, group, integer_matmul)
+        return _rescaled(p, sums, bias_data, scales)
+    padded = x.pad(widths, p.pad_value)
     y = convolve(padded, weight_data, bias_data, geometry, group)
     if x.arithmetic.transform != "none":
         grouped = weight_data.value.reshape(group, -1, weight_data.shape[1], math.prod(_kernel(p)))
@@ -137,9 +159,20 @@ def _reference(
     return activated(y, p)
 
 
-def probe(case: Case, arrange: Callable[[Array], Array] = np.asarray) -> Probe:
+def _rescaled(
+    p: Params, sums: Bounded, bias: Bounded | None, scales: dict[str, Bounded]
+) -> Bounded:
+    rows = scales[int8.WEIGHT_SCALES].move(partial(int8.per_output, p))
+    factors = per_channel(descale(scales[int8.INPUT_SCALE], rows), sums)
+    y = activated(dequantized(sums, factors, bias and per_channel(bias, sums)), p)
+    return to_int8(y, scales[int8.OUTPUT_SCALE]) if int8.OUTPUT_SCALE in scales else y
+
+
+def probe(case: Case, arrange: Callable[[Array], Array] = np.asarray) -> Probe | None:
     """`arrange` turns (out, in, *kernel) weights into the layer's dynamic input."""
     p = case.params
+    if int8.is_int8(p):
+        return None  # integer sums are exact, so every term shows already
     axes = ("input channel", *(f"tap {axis}" for axis in axes_of(p)))
     if not p.get("dynamic_weight"):
         return weighted_sum_probe(case, axes)
@@ -199,6 +232,7 @@ def _layer(name: str, params: tuple[Param, ...], *samples: Sample) -> Layer:
         reference=_reference,
         probe=probe,
         samples=samples,
+        **(int8.HOOKS if int8.TERM in params else {}),
     )
 
 
@@ -209,7 +243,7 @@ def fused(kind: int, *values: float) -> dict[str, Any]:
 LAYERS = (
     _layer(
         "Convolution",
-        (*HEIGHT, _DYNAMIC),
+        (*HEIGHT, _DYNAMIC, int8.TERM),
         sample((16, 9, 7), num_output=32, kernel_w=3, pad_left=1, bias_term=1),
         sample((1, 1, 1), num_output=1, kernel_w=1),
         sample((13, 9, 7), num_output=24, kernel_w=3, **fused(1)),
@@ -221,10 +255,13 @@ LAYERS = (
         sample((7, 4, 6), num_output=12, kernel_w=3, pad_left=2, pad_top=0, pad_value=-0.75),
         sample((24,), num_output=8, kernel_w=1, **fused(1)),
         sample((5, 6, 7), (8, 5, 2, 3), (8,), dynamic_weight=1, pad_left=1, bias_term=1),
+        sample((16, 6, 7), num_output=24, kernel_w=3, pad_left=1, int8_scale_term=2, bias_term=1),
+        sample((3, 7, 9), num_output=16, kernel_w=3, stride_w=2, int8_scale_term=102, **fused(1)),
+        sample((8, 5, 4), num_output=7, kernel_w=1, int8_scale_term=1, dtype="int8", **fused(4)),
     ),
     _layer(
         "ConvolutionDepthWise",
-        (*HEIGHT, GROUP, _DYNAMIC),
+        (*HEIGHT, GROUP, _DYNAMIC, int8.TERM),
         sample((16, 9, 7), num_output=16, group=16, kernel_w=3, pad_left=1, bias_term=1),
         sample((3, 7, 6), num_output=3, group=3, kernel_w=5, bias_term=1),
         sample((24, 8, 9), num_output=24, group=24, kernel_w=3, stride_w=2, pad_left=-233),
@@ -234,6 +271,9 @@ LAYERS = (
         sample((12, 5, 4), num_output=24, group=4, kernel_w=1, bias_term=1),
         sample((4, 6, 5), num_output=8, group=4, kernel_w=3, pad_left=1),
         sample((8, 6, 5), (8, 1, 3, 3), dynamic_weight=1, group=8, stride_w=2),
+        sample((16, 6, 7), num_output=16, group=16, kernel_w=3, int8_scale_term=1, bias_term=1),
+        sample((7, 5, 6), num_output=7, group=7, kernel_w=3, int8_scale_term=101, **fused(1)),
+        sample((4, 5, 5), num_output=6, group=2, kernel_w=2, int8_scale_term=2, dtype="int8"),
     ),
     _layer(
         "Convolution1D",
