@@ -47,6 +47,12 @@ class Format:
             rounds_once = self.name != "bfloat16" or values.dtype == np.float32
             if rounding in (None, "nearest") and rounds_once:
                 return values.astype(self.name).astype(np.float32, copy=False)
+            if rounding in (None, "nearest") and values.size > 1:
+                # Only a value that float32 put on a tie can go wrong, and those are few.
+                single = values.astype(np.float32)
+                ties = (single.view(np.uint32) & 0xFFFF == 0x8000) & (single != values)
+                single[ties] = self.round(values[ties], "away")
+                return self.round(single)
             size = np.abs(values, dtype=np.float64)
             ulp = self.ulp(size)
             steps = size / ulp
