@@ -95,6 +95,25 @@ class Ncnn(Backend):
             raise Crashed("ncnn refused the weights.", param)
         return net
 
+    def widest_pack(self) -> int:
+        return _cpu()["pack"]
+
+    def whole(self, param: str, weights: bytes, options: Options) -> Any:
+        """A whole network, in which each layer that can takes the precision and the widest pack."""
+        precision, device = options.precision, self.device_name()
+        if precision in ("int8", "fp64"):
+            raise Unsupported(
+                "it runs a model in int8 only where its file says so, and never in fp64"
+            )
+        if options.pack not in (1, self.widest_pack()):
+            raise Unsupported(f"it packs a model by {self.widest_pack()} or not at all")
+        if others := options.changed().keys() - {"pack", "precision", "threads"}:
+            raise Unsupported(f"it has no setting for {', '.join(sorted(others))}")
+        net = self.loaded(param, weights, options, precision)
+        if not all(getattr(net.opt, flag) for flag in _FLAGS.get(precision, ())):
+            raise Unsupported(f"it turns {precision} off on {device}")
+        return net
+
     def confirmed(self, job: Job, ran: Ran, net: Any, raw: Sequence[tuple[int, int]]) -> Ran:
         """What ran, going by the layer and by its outputs before ncnn converted them."""
         layer = net.layers()[len(job.case.inputs)]
@@ -144,6 +163,9 @@ class NcnnVulkan(Ncnn):
         if options.pack != 4:
             raise Unsupported("on Vulkan, ncnn always packs by 4")
         opt.use_vulkan_compute = True
+
+    def widest_pack(self) -> int:
+        return 4
 
     def confirmed(self, job: Job, ran: Ran, net: Any, raw: Sequence[tuple[int, int]]) -> Ran:
         if not net.layers()[len(job.case.inputs)].support_vulkan:
