@@ -7,10 +7,15 @@ from workbench.backends.user_numba import numba_kernel
 from workbench.backends.user_opencl import opencl_kernel
 from workbench.errors import KernelError, WorkbenchError
 from workbench.files.ncnn_param import case_from_param
+from workbench.files.tensor_file import read_tensor
 from workbench.layers.case import Case, case, cases
 from workbench.layers.modes import elemwise_modes
 from workbench.layers.registry import layer_names
 from workbench.magics import load_ipython_extension
+from workbench.models.load import load_model
+from workbench.models.plan import plan, save_model
+from workbench.models.run import run_model
+from workbench.models.tracing import trace
 from workbench.options import Options
 from workbench.tensors.convert import convert_layout
 from workbench.tensors.formats import round_to
@@ -50,10 +55,16 @@ __all__ = [
     "kernel_source",
     "layer_names",
     "load_ipython_extension",
+    "load_model",
     "numba_kernel",
     "opencl_kernel",
+    "plan",
+    "read_tensor",
     "round_to",
     "run",
+    "run_model",
+    "save_model",
     "shrink",
     "sweep",
+    "trace",
 ]

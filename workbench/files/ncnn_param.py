@@ -1,19 +1,22 @@
-"""One line of an ncnn .param file: reading it, writing it, and making a case of it."""
+"""ncnn's .param files: reading and writing their lines, and making a case of one."""
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError, require
+from workbench.files.paths import naming, read_text
 from workbench.layers import registry
 from workbench.layers.case import Case, case
+from workbench.layers.graph import MAX_LAYERS
 from workbench.layers.record import Layer, Param
 
 MAGIC = "7767517"
 SHAPE_HINTS, FEATURE_MASK = 30, 31
 _ARRAY_IDS = -23300
+_MAX_BYTES = 2**26
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _FLOAT = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf)", re.IGNORECASE)
 
@@ -27,13 +30,46 @@ class Line:
     values: Mapping[int, Any]  # by id: a number, a string or a tuple of numbers
 
 
+def read_lines(path: Path) -> dict[int, Line]:
+    """A file's layers, by line number."""
+    with naming(path):
+        numbered = enumerate(read_text(path, _MAX_BYTES).split("\n"), 1)
+        texts = [(number, text) for number, text in numbered if text.strip()]
+        first, counts = (texts[i][1].split() if len(texts) > i else [] for i in (0, 1))
+        require(
+            first == [MAGIC],
+            f"a .param file starts with a line that holds {MAGIC}, not {' '.join(first)[:40]!r}.",
+        )
+    with naming(f"{path}, line {texts[min(1, len(texts) - 1)][0]}"):
+        require(
+            len(counts) == 2 and all(re.fullmatch("[0-9]{1,18}", count) for count in counts),
+            f"the counts of layers and blobs must follow {MAGIC}, not {' '.join(counts)[:40]!r}.",
+        )
+        layers, blobs = map(int, counts)
+        require(
+            0 < layers <= MAX_LAYERS,
+            f"the count of {layers:,} layers is outside the limit of 1 to {MAX_LAYERS:,}.",
+        )
+        require(
+            layers == len(texts) - 2,
+            f"the count promises {layers} layers, but {len(texts) - 2} lines follow.",
+        )
+    lines = {}
+    for number, text in texts[2:]:
+        with naming(f"{path}, line {number}"):
+            lines[number] = parse_line(text)
+    made = sum(len(line.tops) for line in lines.values())
+    # ncnn only reserves room by this count, and its own tools leave it too high.
+    require(
+        blobs >= made,
+        f"{path}, line {texts[1][0]}: the count promises {blobs} blobs, but the layers make {made}.",
+    )
+    return lines
+
+
 def parse_line(text: str) -> Line:
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape, lexer.quotes = True, "", "", '"'
-    try:
-        words = list(lexer)
-    except ValueError as error:
-        raise WorkbenchError("a quoted string is not closed.") from error
+    # Only a value can be quoted. Elsewhere a quotation mark is part of a name.
+    words = re.findall(r'-?[0-9]+="[^"]*"(?!\S)|\S+', text)
     require(
         len(words) >= 4 and all(re.fullmatch("[0-9]{1,6}", word) for word in words[2:4]),
         "a layer's line starts with its type, its name and its counts of inputs and outputs,"
@@ -59,6 +95,9 @@ def _pair(word: str) -> tuple[int, Any]:
         re.fullmatch("-?[0-9]{1,6}", key) and text, f"{word[:80]!r} is not of the form id=value."
     )
     id = int(key)
+    if text[0] == '"':
+        require(len(text) > 1 and text[-1] == '"', "a quoted string is not closed.")
+        return id, text[1:-1]
     if id > _ARRAY_IDS and text[0].isalpha() and not _FLOAT.fullmatch(text):
         return id, text
     items = text.removesuffix(",").split(",")

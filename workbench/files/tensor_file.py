@@ -1,0 +1,272 @@
+"""Tensors from files: .npy, raw dumps, printed numbers and images."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, one_of, require
+from workbench.files.paths import as_path, check_size, naming, read_text
+from workbench.files.text_dump import Printed, parse_numbers
+from workbench.options import PACKS
+from workbench.tensors.arrays import MAX_ELEMENTS, Array, Shape, as_array, checked_shape
+from workbench.tensors.layout import CHANNEL_ALIGNMENT, Layout, widened, widest_pack
+
+DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int32", "int64", "float64")
+_BLOCKS = {"NCHW": 1, "NHWC": 1, "NC4HW4": 4, "NC8HW8": 8, "NC16HW16": 16}
+LAYOUTS = (*_BLOCKS, "ncnn")
+TEXT = (".txt", ".csv", ".tsv", ".log", ".text")
+IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_MAX_TEXT_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to take a flat buffer as a tensor."""
+
+    shape: Shape
+    dtype: str
+    layout: str
+    pack: int
+
+    @property
+    def _mat(self) -> Layout:
+        return Layout(self.shape, self.dtype, widest_pack(self.shape[0], self.pack))
+
+    @property
+    def _batch_channels(self) -> tuple[int, int]:
+        return (self.shape[0], self.shape[1]) if len(self.shape) > 3 else (1, self.shape[0])
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The numbers of elements that the buffer may have, the usual one first."""
+        if self.layout == "ncnn":
+            mat, width = self._mat, np.dtype(self.dtype).itemsize
+            aligned = mat.nbytes + -mat.nbytes % CHANNEL_ALIGNMENT
+            without_last_gap = mat.nbytes - (mat.cstep - mat.size) * mat.elemsize
+            return tuple(size // width for size in (mat.nbytes, aligned, without_last_gap))
+        channels = self._batch_channels[1]
+        return (math.prod(self.shape) // channels * (channels + -channels % _BLOCKS[self.layout]),)
+
+    def arranged(self, flat: Array) -> Array:
+        if self.layout == "ncnn":
+            return self._mat.read(np.resize(flat, self.counts[0]))
+        batch, channels = self._batch_channels
+        block = channels if self.layout == "NHWC" else _BLOCKS[self.layout]
+        blocks = flat.reshape(batch, -(-channels // block), -1, block).transpose(0, 1, 3, 2)
+        return blocks.reshape(batch, -1, blocks.shape[-1])[:, :channels].reshape(self.shape)
+
+    def __str__(self) -> str:
+        pack = f", pack={self.pack}" if self.pack > 1 else ""
+        return f'dtype="{self.dtype}", layout="{self.layout}"{pack}'
+
+
+def read_tensor(
+    path: Any,
+    shape: Any = None,
+    dtype: Any = None,
+    layout: str = "NCHW",
+    *,
+    pack: int = 1,
+    mean: Any = None,
+    norm: Any = None,
+    bgr: bool = False,
+) -> Array:
+    """A tensor from a .npy file, printed numbers (.txt, .csv), an image, or else raw bytes.
+
+    `shape` is the unpacked shape, channels first. `dtype` and `layout` say how the file holds it;
+    layout "ncnn" is a Mat's memory, with its channel stride and `pack`. An image is resized to
+    `shape` and becomes (pixel - mean) * norm. 16-bit floats are widened to float32.
+    """
+    path = as_path("path", path)
+    if path.suffix.lower() not in IMAGES:
+        require(
+            mean is None and norm is None and not bgr,
+            f"mean, norm and bgr are for images ({', '.join(IMAGES)}), not for {path}.",
+        )
+        return read_dump(path, shape, dtype, layout, pack)[0]
+    require(
+        (dtype, layout, pack) == (None, "NCHW", 1), "dtype, layout and pack are not for images."
+    )
+    with naming(path):
+        return _image(path, _shape(shape), mean, norm, bgr)
+
+
+def read_dump(
+    path: Path, shape: Any, dtype: Any, layout: str, pack: int
+) -> tuple[Array, Printed | None]:
+    """The tensor and, if the file is text, how it was printed."""
+    shape, printed = _shape(shape), None
+    if isinstance(dtype, type | np.dtype):
+        dtype = np.dtype(dtype).name
+    dtype = one_of("dtype", _SPELLINGS.get(str(dtype), dtype), (None, *DTYPES))
+    one_of("layout", layout, LAYOUTS)
+    require(
+        one_of("pack", pack, PACKS) == 1 or layout == "ncnn", f'pack={pack} needs layout="ncnn".'
+    )
+    require(shape or layout == "NCHW", f"layout={layout!r} needs shape=, such as (3, 224, 224).")
+    with naming(path):
+        if path.suffix.lower() in TEXT:
+            printed = parse_numbers(read_text(path, _MAX_TEXT_BYTES))
+            stored = _converted(printed.values, dtype or "float32")
+        elif path.suffix.lower() == ".npy":
+            stored = _npy(path, dtype)
+        else:
+            stored = _raw(path, shape and Reading(shape, dtype or "float32", layout, pack), dtype)
+        if shape:
+            reading = Reading(shape, stored.dtype.name, layout, pack)
+            _check_fit(reading, stored.size, "values", [reading.dtype])
+            if not printed:
+                _check_axes(reading, stored.shape)
+            stored = reading.arranged(stored.ravel())
+        return np.array(widened(stored), order="C"), printed
+
+
+def _shape(shape: Any) -> Shape | None:
+    require(
+        isinstance(shape, tuple | list | None),
+        f"shape={shape!r} must be a tuple, such as (3, 8, 8).",
+    )
+    return None if shape is None else checked_shape("shape", shape)
+
+
+def _converted(values: Array, dtype: str) -> Array:
+    with np.errstate(all="ignore"):
+        converted = values.astype(dtype)
+    require(
+        "float" in dtype or np.array_equal(converted, values),
+        f"it has values that {dtype} cannot hold.",
+    )
+    return converted
+
+
+def _npy(path: Path, dtype: str | None) -> Array:
+    check_size(path, 8 * MAX_ELEMENTS + 2**16)
+    try:
+        # Mapped, so that a header's claim is held against the file's size before memory is taken.
+        with np.errstate(all="ignore"):
+            stored = np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # numpy's header parser raises many kinds
+        raise WorkbenchError(
+            f"it is not a whole .npy file of numbers: it is truncated, or its header is wrong ({error})."
+        ) from None
+    checked_shape("the array", stored.shape or (1,))
+    if stored.dtype.kind in "Viu" and stored.itemsize == 2 and dtype in ("float16", "bfloat16"):
+        return stored.view(dtype)
+    require(
+        stored.dtype.str[1:] != "V2", 'its two-byte elements have no type. Try dtype="bfloat16".'
+    )
+    require(
+        dtype in (None, stored.dtype.name), f"it holds {stored.dtype.name}, not dtype={dtype!r}."
+    )
+    return as_array("the array", stored).astype(stored.dtype.name, copy=False)
+
+
+def _raw(path: Path, reading: Reading | None, dtype: str | None) -> Array:
+    element = np.dtype(dtype or "float32")
+    size = check_size(path, element.itemsize * MAX_ELEMENTS)
+    with path.open("rb") as file:
+        start = file.read(4096)
+    require(not start.startswith(b"\x93NUMPY"), "it is a .npy file. Give it that suffix.")
+    if not (reading and size / element.itemsize in reading.counts):
+        require(
+            not re.fullmatch(rb"[ -~\s]{16,}", start),
+            f"it looks like text. Give it one of the suffixes {', '.join(TEXT)}.",
+        )
+    if reading:
+        _check_fit(reading, size, "bytes", DTYPES[:4])
+    require(
+        size and size % element.itemsize == 0,
+        f"its {size:,} bytes are not a whole number of {element.name} values, 1 or more.",
+    )
+    return np.fromfile(path, element)
+
+
+def _check_fit(asked: Reading, size: int, unit: str, dtypes: Any) -> None:
+    def sizes(reading: Reading) -> list[int]:
+        width = np.dtype(reading.dtype).itemsize if unit == "bytes" else 1
+        return [count * width for count in reading.counts]
+
+    if size in sizes(asked):
+        return
+    fitting = [str(each) for each in _alternatives(asked, dtypes) if size in sizes(each)]
+    advice = "No other type or layout fits that shape."
+    if fitting:
+        advice = f"These readings would fit: {'; '.join(fitting[:6])}."
+    elif (
+        size % (channel := sizes(replace(asked, layout="NCHW"))[0] // asked.shape[0]) == 0 and size
+    ):
+        advice += f" shape={(size // channel, *asked.shape[1:])} would."
+    raise WorkbenchError(
+        f"it has {size:,} {unit}, but shape {asked.shape} with {asked} needs {sizes(asked)[0]:,}. {advice}"
+    )
+
+
+def _alternatives(asked: Reading, dtypes: Any) -> Iterator[Reading]:
+    """Another type alone first; then the layouts whose padding makes a difference."""
+    yield from (replace(asked, dtype=dtype) for dtype in dtypes)
+    for dtype, layout, pack in product(dtypes, LAYOUTS, PACKS):
+        other = Reading(asked.shape, dtype, layout, pack)
+        is_real = pack == 1 or (layout == "ncnn" and asked.shape[0] % pack == 0)
+        is_padded = other.counts[0] > math.prod(asked.shape)
+        if (
+            is_real
+            and (is_padded or layout in ("NCHW", "NHWC"))
+            and (layout, pack) != (asked.layout, asked.pack)
+        ):
+            yield other
+
+
+def _check_axes(reading: Reading, stored: Shape) -> None:
+    """A .npy file knows its own axes. Reshaping against them would scramble it silently."""
+    lead = int(len(reading.shape) > 3)
+    moved = (*reading.shape[:lead], *reading.shape[lead + 1 :], reading.shape[lead])
+    has, *forms = ([n for n in shape if n != 1] for shape in (stored, reading.shape, moved))
+    fits = [name for name, form in zip(("NCHW", "NHWC"), forms, strict=True) if form == has]
+    require(
+        len(has) <= 1 or reading.layout in fits or reading.layout not in ("NCHW", "NHWC"),
+        f"it has shape {stored}, which is not {reading.shape} in layout {reading.layout}."
+        + (f' layout="{fits[0]}" would fit.' if fits else ""),
+    )
+
+
+def _image(path: Path, shape: Shape | None, mean: Any, norm: Any, bgr: bool) -> Array:
+    from PIL import Image, ImageOps
+
+    require(
+        shape is None or (len(shape) >= 3 and shape[:-2] in ((1,), (3,), (1, 1), (1, 3))),
+        f"shape={shape} must be (3, h, w) or (1, h, w), with or without a batch of 1.",
+    )
+    try:
+        with Image.open(path) as file:
+            require(
+                not file.mode.startswith(("I", "F")),
+                "it has over 8 bits a channel. Save it as .npy.",
+            )
+            image = ImageOps.exif_transpose(file).convert(
+                "L" if shape and shape[-3] == 1 else "RGB"
+            )
+    except (Image.DecompressionBombError, SyntaxError, ValueError) as error:
+        raise WorkbenchError(str(error)) from None
+    if shape:
+        image = image.resize((shape[-1], shape[-2]), Image.Resampling.BILINEAR)
+    pixels = np.atleast_3d(np.asarray(image, np.float32))[..., :: -1 if bgr else 1]
+
+    def per_channel(name: str, value: Any, default: float) -> Array:
+        values = as_array(name, default if value is None else value).astype(np.float32).ravel()
+        require(
+            values.size in (1, pixels.shape[-1]),
+            f"{name}={value!r} must be a number, or one for each channel.",
+        )
+        return values
+
+    planes = ((pixels - per_channel("mean", mean, 0)) * per_channel("norm", norm, 1)).transpose(
+        2, 0, 1
+    )
+    return np.ascontiguousarray(planes).reshape(shape or planes.shape)

@@ -1,0 +1,67 @@
+"""Numbers printed as text: by printf, numpy, PyTorch or a spreadsheet."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.errors import require
+from workbench.tensors.arrays import Array
+
+_NUMBER = re.compile(
+    r"[+-]?(?:(?P<whole>[0-9]*)\.?(?P<part>[0-9]*)(?:e(?P<power>[+-]?[0-9]{1,4}))?|inf|infinity|nan)",
+    re.IGNORECASE,
+)
+_RULE = re.compile(r"\s*(-{3,}|={3,})\s*")  # ncnn's pretty_print ends each channel with one
+_WRAPPING = re.compile(
+    r"\b(np\.)?(array|tensor)\(|\b(dtype|device|grad_fn)=[^\s,)]+|(?<=nan)\(\w*\)|(?<=[0-9.])f\b"
+)
+_SEPARATORS = re.compile(r'[\s,;\[\](){}"]+')
+_BARE_COMMA = re.compile(r"[0-9],[0-9]")
+_OTHER_SEPARATOR = re.compile(r'[0-9]"?[ \t;]+"?[+-]?[0-9]|"[+-]?[0-9]+,[0-9]')
+_EMPTY_FIELD = re.compile(r"[0-9.] *[,;] *[,;][ ,;]*[+-]?[0-9.]")
+
+
+@dataclass(frozen=True)
+class Printed:
+    values: Array  # rows by columns if the text is a table, else flat
+    digits: int  # the most significant digits that any number has
+    last_place: int  # the lowest power of ten that any number shows
+
+    def resolution(self, values: Array) -> Array:
+        """How far each value may be from the one that was printed."""
+        with np.errstate(all="ignore"):
+            first = np.floor(np.log10(np.abs(values, dtype=np.float64)))
+            place = np.fmax(first - self.digits + 1, self.last_place)
+            return np.where(np.isfinite(values), 10.0**place / 2, 0)
+
+
+def parse_numbers(text: str) -> Printed:
+    rows, digits, last_place = [], 1, 0
+    for number, line in enumerate(text.split("\n"), 1):
+        line = _WRAPPING.sub(" ", line.partition("#")[0]).replace("\u2212", "-")
+        if _RULE.fullmatch(line):
+            continue
+        at = f"line {number}"
+        require("..." not in line, f"{at} has '...': the printer left values out. Print them all.")
+        require(
+            not (_BARE_COMMA.search(line) and _OTHER_SEPARATOR.search(line)),
+            f"{at}, {line.strip()[:40]!r}, seems to have decimal or thousands commas. Print with"
+            " decimal points alone, as the C locale does.",
+        )
+        require(not _EMPTY_FIELD.search(line), f"{at} has an empty field between two numbers.")
+        words = [word for word in _SEPARATORS.split(line) if word]
+        for word in words:
+            found = _NUMBER.fullmatch(word)
+            require(
+                found and (found["whole"] is None or found["whole"] or found["part"]),
+                f"{at} has {word[:40]!r}, which is not a number. Remove the line, or start it with #.",
+            )
+            if found and found["whole"] is not None:
+                digits = max(digits, len((found["whole"] + found["part"]).lstrip("0")))
+                last_place = min(last_place, int(found["power"] or 0) - len(found["part"]))
+        if words:
+            rows.append(np.array([float(word) for word in words]))
+    require(rows, "it holds no numbers.")
+    is_table = len({len(row) for row in rows}) == 1 and min(len(rows), len(rows[0])) > 1
+    return Printed(np.stack(rows) if is_table else np.concatenate(rows), digits, last_place)

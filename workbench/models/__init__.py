@@ -1,0 +1,1 @@
+"""Run, trace and plan a whole network."""

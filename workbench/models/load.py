@@ -1,0 +1,107 @@
+"""Models from files and back, and the samples that they are fed."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from workbench.errors import WorkbenchError, known_names, require, whole_number
+from workbench.files.ncnn_model import NcnnModel, read_ncnn
+from workbench.files.paths import as_path
+from workbench.files.tensor_file import IMAGES, read_tensor
+from workbench.layers.graph import Graph
+from workbench.tensors.arrays import Array, as_array, checked_shape
+
+Sample = dict[str, Array]
+
+
+def load_model(
+    path: Any, *, weights: Any = None, seed: int | None = None, outputs: Any = None
+) -> Graph:
+    """An ncnn .param with its .bin, or an .onnx file.
+
+    `weights` is the .bin, if it is not beside the .param. With `seed`, weights are random and no
+    .bin is read. `outputs` names the blobs to stop at.
+    """
+    path = as_path("path", path)
+    outputs = [outputs] if isinstance(outputs, str) else outputs
+    require(
+        outputs is None
+        or (
+            isinstance(outputs, list | tuple)
+            and outputs
+            and all(isinstance(name, str) for name in outputs)
+        ),
+        f"outputs={outputs!r} must be a list of blob names.",
+    )
+    outputs = outputs and list(dict.fromkeys(outputs))
+    if path.suffix.lower() == ".onnx":
+        require(
+            weights is None and seed is None,
+            "weights and seed are for .param files: ONNX has its own.",
+        )
+        try:
+            from workbench.files.onnx_model import read_onnx
+        except ImportError as error:
+            raise WorkbenchError(f"Reading ONNX needs `pip install onnx` ({error}).") from error
+        return read_onnx(path, outputs)
+    require(
+        path.suffix.lower() != ".bin", f"{path} holds weights. Pass the .param that goes with it."
+    )
+    require(weights is None or seed is None, "Pass weights or seed, not both.")
+    return read_ncnn(
+        path,
+        None if weights is None else as_path("weights", weights),
+        None if seed is None else whole_number("seed", seed, 0),
+        outputs,
+    )
+
+
+def checked_model(model: Any) -> Graph:
+    require(
+        isinstance(model, Graph), f"model={repr(model)[:80]} is not a model: use wb.load_model()."
+    )
+    return model
+
+
+def has_several(inputs: Any) -> bool:
+    """A list of samples, as opposed to one array written as nested lists."""
+    kinds = (Mapping, str, os.PathLike)
+    return isinstance(inputs, list | tuple) and all(
+        isinstance(x, kinds) or getattr(x, "ndim", 0) for x in inputs
+    )
+
+
+def samples(model: Graph, inputs: Any) -> list[Sample]:
+    """A sample maps names to arrays or files. A model with one input takes that alone."""
+    given = inputs if has_several(inputs) else [inputs]
+    require(given, "inputs is empty: give at least one sample.")
+    return [_sample(model, each) for each in given]
+
+
+def _sample(model: Graph, given: Any) -> Sample:
+    if not isinstance(given, Mapping):
+        require(
+            len(model.inputs) == 1, f"inputs must map each of {list(model.inputs)} to an array."
+        )
+        given = {model.inputs[0]: given}
+    known_names("input", given, model.inputs)
+    sample = {}
+    for name in model.inputs:
+        require(given.get(name) is not None, f"{model.name} needs the input {name!r}.")
+        values = given[name]
+        if isinstance(values, str | os.PathLike):
+            require(
+                as_path(name, values).suffix.lower() not in IMAGES,
+                f"{values} is an image. Pass wb.read_tensor(path, shape=, mean=, norm=) for it.",
+            )
+            values = read_tensor(values)
+        array = as_array(f"input {name!r}", values)
+        checked_shape(f"input {name!r}", array.shape or (1,))
+        sample[name] = model.fed(name, array)
+    if isinstance(model, NcnnModel):
+        try:
+            model.shapes({name: x.shape for name, x in sample.items()})
+        except WorkbenchError as error:
+            fed = ", ".join(f"{name!r} of shape {x.shape}" for name, x in sample.items())
+            raise WorkbenchError(f"{error} The model was given {fed}.") from None
+    return sample

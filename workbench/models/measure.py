@@ -1,0 +1,122 @@
+"""The numbers in a row of a trace."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from workbench.layers.bounded import Arithmetic
+from workbench.layers.case import Case
+from workbench.layers.evaluate import values
+from workbench.layers.graph import Node, Outputs
+from workbench.layers.placement import place, rounded
+from workbench.layers.quantization import LARGEST, quantized_rows
+from workbench.models.steps import EXACT, emulated, step, storage
+from workbench.options import Options
+from workbench.tensors.arrays import Array
+from workbench.tensors.formats import FLOAT16, FORMATS
+
+
+@dataclass
+class Sums:
+    """What a layer's accumulators did. It is also the runner that finds out."""
+
+    reach: float = 0.0
+    multiply_adds: int = 0
+    emulate: bool = False
+    cases: list[Case] = field(default_factory=list)
+
+    def __call__(self, case: Case, options: Options) -> Outputs:
+        self.cases.append(case)
+        if self.emulate:
+            case = rounded(case, place(case, options))
+        outputs = values(
+            case, Arithmetic(FLOAT16, mode="emulate" if self.emulate else "value", watch=self._saw)
+        )
+        dtype = case.record.output_dtype(case.params, case.dtype)
+        return outputs if dtype in FORMATS else [y.astype(dtype) for y in outputs]
+
+    def _saw(self, reach: Array, terms: int) -> None:
+        self.reach = float(np.max([self.reach, reach.max(initial=0)]))
+        self.multiply_adds += reach.size * terms
+
+
+def squared_error(expected: Outputs, actual: Outputs) -> float:
+    return sum(float(np.vdot(e, e)) for e in map(difference, expected, actual))
+
+
+def energy(arrays: Outputs) -> float:
+    return sum(float(np.vdot(x, x)) for x in map(finite, arrays))
+
+
+def relative(squared: float, total: float) -> float:
+    return 0.0 if squared == 0 else math.sqrt(squared / total) if total else math.inf
+
+
+def difference(expected: Array, actual: Array) -> Array:
+    """Infinite where only one is a number; zero where both are the same infinity, or NaN."""
+    if expected.shape != actual.shape:  # a shape that depends on rounded values
+        return np.full(expected.shape, np.inf)
+    with np.errstate(all="ignore"):
+        error = np.subtract(actual, expected, dtype=np.float64)
+    if np.isfinite(error).all():
+        return error
+    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.where(same, 0, np.where(np.isfinite(error), error, np.inf))
+
+
+def finite(array: Array) -> Array:
+    wide = np.asarray(array, np.float64)
+    return wide if np.isfinite(wide).all() else wide[np.isfinite(wide)]
+
+
+def value_range(arrays: Outputs) -> tuple[float, float]:
+    parts = [x for x in map(finite, arrays) if x.size]
+    return min((float(x.min()) for x in parts), default=0.0), max(
+        (float(x.max()) for x in parts), default=0.0
+    )
+
+
+def peak(arrays: Outputs) -> float:
+    return max(map(abs, value_range([x for x in arrays if x.dtype.kind == "f"])))
+
+
+def underflow(arrays: Outputs, options: Options) -> float:
+    """The share of non-zero values that are subnormal or lost in storage, or under half an int8 step."""
+    least = (
+        peak(arrays) / LARGEST / 2
+        if options.precision == "int8"
+        else storage(options).smallest_normal
+    )
+    zeros = sum(int(np.count_nonzero(x == 0)) for x in arrays)
+    small = sum(int(np.count_nonzero(np.abs(x, dtype=np.float64) < least)) for x in arrays)
+    return max(small - zeros, 0) / max(sum(x.size for x in arrays) - zeros, 1)
+
+
+def with_rounded_weights(
+    node: Node, operands: Outputs, options: Options, cases: Sequence[Case]
+) -> Outputs:
+    """The outputs if the weights alone were stored at this precision."""
+
+    def run_case(case: Case, options: Options) -> Outputs:
+        weights = dict(rounded(case, place(case, options)).weights)
+        for name, spec in case.record.weights(case.params).items():
+            if options.precision == "int8" and spec.tagged and spec.dtype in FORMATS:
+                steps, scales = quantized_rows(weights[name])
+                weights[name] = (steps.T / scales).T
+        return emulated(case.holding(case.inputs, weights), EXACT)
+
+    if cases:
+        return step(node, operands, options, run_case)
+    with np.errstate(all="ignore"):
+        return node.evaluate(operands, storage(options).round, only_weights=True)
+
+
+def reduced(array: Array, most: Sequence[int]) -> Array:
+    """By maximum, so that one bad element never vanishes."""
+    for axis, (length, limit) in enumerate(zip(array.shape, most, strict=True)):
+        if length > limit:
+            array = np.maximum.reduceat(array, np.arange(limit) * length // limit, axis)
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)

@@ -1,0 +1,101 @@
+"""A whole model on a back end, with some layers kept in fp32."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from workbench.backends.base import Backend
+from workbench.backends.choose import backend as choose
+from workbench.backends.choose import call
+from workbench.backends.ncnn_engine import Ncnn, extract
+from workbench.backends.worker import running
+from workbench.errors import Crashed, KernelError, Unsupported, WorkbenchError
+from workbench.files.ncnn_model import NcnnModel
+from workbench.layers.graph import Graph
+from workbench.models.load import Sample, checked_model, has_several, samples
+from workbench.models.steps import Blobs, advance, masked, model_options, operands_of, runner, step
+from workbench.options import Options
+from workbench.verify.report import Finding, Report
+
+
+def run_model(model: Graph, inputs: Any, backend: Any = "reference", **options: Any) -> Any:
+    """The outputs as a dict of arrays by name, or a list of dicts for a list of samples.
+
+    Real ncnn runs an ncnn model whole. Everything else goes layer by layer.
+    """
+    chosen = choose(backend)
+    run = Runs(checked_model(model), samples(model, inputs), chosen, model_options(chosen, options))
+    outputs = [{name: np.array(y) for name, y in each.items()} for each in run.outputs()]
+    return outputs if has_several(inputs) else outputs[0]
+
+
+class Runs:
+    """Runs of one model on the same samples. Each resumes, if it can, from a point in the last."""
+
+    def __init__(self, model: Graph, fed: list[Sample], backend: Backend, options: Options) -> None:
+        self.model, self.fed, self.backend, self.options = model, fed, backend, options
+        self._last: list[bool] = []
+        self._saved_at, self._saved = 0, fed
+
+    def outputs(self, keep: Collection[str] = ()) -> list[Blobs]:
+        """Raises KernelError if the back end gives none."""
+        if isinstance(self.backend, Ncnn) and isinstance(self.model, NcnnModel):
+            return self._whole(self.backend, self.model, keep)
+        kept = [node.name in keep for node in self.model.nodes]
+        # A search changes one layer after another, so the next run will share as much as this one.
+        shared = next(
+            (i for i, (a, b) in enumerate(zip(kept, self._last, strict=False)) if a != b), 0
+        )
+        start, states = (self._saved_at, self._saved) if self._saved_at <= shared else (0, self.fed)
+        states = [self._through(range(start, shared), blobs, kept) for blobs in states]
+        self._last, self._saved_at, self._saved = kept, shared, states
+        ends = (self._through(range(shared, len(kept)), blobs, kept) for blobs in states)
+        return [{name: blobs[name] for name in self.model.outputs} for blobs in ends]
+
+    def _through(self, span: range, blobs: Blobs, kept: Sequence[bool]) -> Blobs:
+        blobs, run_case = dict(blobs), runner(self.backend)
+        for index in span:
+            node = self.model.nodes[index]
+            options = masked(node, self.options, kept[index])
+            try:
+                outputs = step(node, operands_of(node, blobs), options, run_case)
+            except KernelError as error:
+                error.add_note(f"In {node.where}, {node.layer} {node.name!r}.")
+                raise
+            advance(self.model, node, blobs, outputs)
+        return blobs
+
+    def _whole(self, engine: Ncnn, model: NcnnModel, keep: Collection[str]) -> list[Blobs]:
+        task = partial(
+            _on_ncnn,
+            engine,
+            model.param_text(keep),
+            model.data,
+            self.options,
+            self.fed,
+            model.outputs,
+        )
+        try:
+            return call(engine, task)[0]
+        except Unsupported as reason:
+            raise WorkbenchError(
+                f"{engine.name} cannot run {model.name} at {self.options.precision}: {reason}."
+                ' backend="reference" emulates every precision.'
+            ) from None
+        except Crashed as crash:
+            finding = Finding("crash", f"{engine.name} did not run {model.name}. {crash.cause}")
+            raise KernelError(Report(verdict="crash", findings=(finding,), log=crash.log)) from None
+
+
+def _on_ncnn(
+    engine: Ncnn, param: str, data: bytes, options: Options, fed: list[Sample], names: Sequence[str]
+) -> list[Blobs]:
+    net = engine.whole(param, data, options)
+    results = []
+    for sample in fed:
+        with running(engine.timeout):
+            outputs = extract(net, sample, names)[0]
+        results.append(dict(zip(names, outputs, strict=True)))
+    return results

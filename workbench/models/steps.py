@@ -1,0 +1,113 @@
+"""One node at one precision. As in ncnn, a layer rounds what it reads and what it writes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from workbench.backends.base import Backend
+from workbench.backends.choose import NAMED, call
+from workbench.backends.ncnn_engine import Ncnn
+from workbench.errors import Crashed, Unsupported, WorkbenchError, require
+from workbench.layers.case import Case
+from workbench.layers.graph import (
+    NO_BF16,
+    NO_FP16_ARITHMETIC,
+    NO_FP16_STORAGE,
+    Graph,
+    Node,
+    Outputs,
+)
+from workbench.layers.placement import quantized
+from workbench.options import PACKS, Options, parse_options
+from workbench.tensors.arrays import Array
+from workbench.tensors.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from workbench.verify.check import run
+from workbench.verify.trial import Trial
+
+Runner = Callable[[Case, Options], Outputs]
+Blobs = dict[str, Array]
+
+REFERENCE = NAMED["reference"]
+EXACT = Options(precision="fp64")
+_STORAGE = {
+    "fp16s": FLOAT16,
+    "fp16a": FLOAT16,
+    "fp16p": FLOAT16,
+    "bf16s": BFLOAT16,
+    "fp64": FLOAT64,
+}
+
+
+def model_options(backend: Backend, keywords: dict[str, Any]) -> Options:
+    """As for a case, but real ncnn packs as widely as it can unless told otherwise."""
+    if isinstance(backend, Ncnn) and "pack" not in keywords:
+        try:
+            keywords = {**keywords, "pack": call(backend, backend.widest_pack)[0]}
+        except (Unsupported, Crashed) as reason:
+            raise WorkbenchError(f"{backend.name} cannot run here: {reason}") from None
+    options = parse_options(keywords)
+    require(
+        options.precision != "fp16p" or options.pack in PACKS[1:],
+        "precision='fp16p' narrows only packed tensors, so it needs pack=4 or more.",
+    )
+    return options
+
+
+def storage(options: Options) -> Format:
+    return _STORAGE.get(options.precision, FLOAT32)
+
+
+def masked(node: Node, options: Options, kept: bool = False) -> Options:
+    """The options for this node, given the plan and the node's own mask."""
+    format = storage(options)
+    off = NO_BF16 if format == BFLOAT16 else NO_FP16_STORAGE if format == FLOAT16 else 0
+    if kept or node.mask & off:
+        return replace(options, precision="fp32")
+    if options.precision == "fp16a" and node.mask & NO_FP16_ARITHMETIC:
+        return replace(options, precision="fp16s")
+    return options
+
+
+def for_case(case: Case, options: Options) -> Options:
+    """At int8, what has no quantised form stays in fp32."""
+    if options.precision == "int8":
+        try:
+            quantized(case, options)
+        except Unsupported:
+            return replace(options, precision="fp32")
+    return options
+
+
+def emulated(case: Case, options: Options) -> Outputs:
+    return Trial(case, options, REFERENCE).run().outputs
+
+
+def runner(backend: Backend) -> Runner:
+    """It raises KernelError where the back end gives no outputs."""
+    if backend == REFERENCE:
+        return emulated
+    return lambda case, options: run(case, backend, **options.changed())
+
+
+def step(node: Node, operands: Outputs, options: Options, run_case: Runner = emulated) -> Outputs:
+    with node.located(), np.errstate(all="ignore"):
+        work = node.work(operands)
+        if work is None:
+            return node.evaluate(
+                operands, partial(storage(options).round, rounding=options.rounding)
+            )
+        return work.assemble([run_case(case, for_case(case, options)) for case in work.cases])
+
+
+def operands_of(node: Node, blobs: Blobs) -> list[Array]:
+    return [blobs[name] for name in node.inputs]
+
+
+def advance(model: Graph, node: Node, blobs: Blobs, outputs: Outputs) -> None:
+    """Record a node's outputs and drop what is dead, so that memory follows the live tensors."""
+    blobs.update(zip(node.outputs, outputs, strict=True))
+    for name in model.dead_after[node.name]:
+        del blobs[name]
