@@ -384,11 +384,11 @@ FAULTS = [
         "total + (np.random.random() < 0.05)",
     ),
     nb(
-        "two threads share a temporary",
-        "nondeterministic",
-        wb.case("Convolution", (16, 64, 64), num_output=16, kernel_w=3),
-        NB_TERM,
-        f"store(y, 0, total)\n                    total = load(y, y.d - 1)\n                    {NB_TERM}",
+        "a second thread skips its first block",
+        "unwritten",
+        WIDE,
+        "range(first, last)",
+        "range(first + (first > 0), last)",
         options={"threads": 2},
     ),
     cl(

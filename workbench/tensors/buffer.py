@@ -68,7 +68,7 @@ class Buffer:
         end, itemsize = GUARD + self.layout.nbytes, self.data.itemsize
         regions = [(end, len(self.whole), "past the end of"), (0, GUARD, "before the start of")]
         if self.role in ("input", "weight"):
-            regions.append((GUARD, end, f"into the read-only {self.role}"))
+            regions.append((GUARD, end, "into the read-only"))
         for first, last, where in regions:
             changed = self.whole[first:last] != self._before[first:last]
             if changed.any():

@@ -144,5 +144,10 @@ def _masks(evidence: Evidence) -> list[Array]:
     )
     if e.format is not None:
         clear &= evidence.over_limit | (np.abs(e.value) > e.format.smallest_normal)
-    masks = [clear] if np.array_equal(clear, evidence.over_limit) else [clear, evidence.over_limit]
-    return [mask for mask in masks if mask.any()]
+    noise = evidence.error[clear & ~evidence.over_limit]
+    stands_out = (
+        noise.size
+        and evidence.over_limit.any()
+        and np.median(evidence.error[evidence.over_limit]) > 20 * np.median(noise)
+    )
+    return [mask for mask in (clear, evidence.over_limit & bool(stands_out)) if mask.any()]

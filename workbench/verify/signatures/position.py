@@ -59,18 +59,19 @@ def lane(evidence: Evidence, bad: Array) -> Finding | None:
 
 def tail(evidence: Evidence, bad: Array) -> Finding | None:
     """A suffix of one axis, of a channel's positions, or of the whole tensor."""
+    fits = []
     for name, axis, view in _runs(bad):
-        hit, length = _hit(view, axis), view.shape[axis]
-        rest = length - int(hit[0])
+        length, start = view.shape[axis], int(_hit(view, axis)[0])
+        rest = length - start
         is_short = rest <= length / 2 or any(rest == length % tile for tile in _TILES)
-        if hit[0] and is_short and explains(_along(np.arange(length) >= hit[0], axis, view), view):
-            return Finding(
-                "tail",
-                f"only the last {rest} of {length} along {name} are bad ({name} >= {hit[0]})."
-                " The loop over the remainder is missing or wrong.",
-                ((axis, tuple(range(hit[0], length))),) if view is bad else (),
+        if start and is_short and explains(_along(np.arange(length) >= start, axis, view), view):
+            message = (
+                f"only the last {rest} of {length} along {name} are bad, from index {start}."
+                " The loop over the remainder is missing or wrong."
             )
-    return None
+            marks = ((axis, tuple(range(start, length))),) if view is bad else ()
+            fits.append((rest * view.size // length, Finding("tail", message, marks)))
+    return min(fits, key=lambda fit: fit[0])[1] if fits else None
 
 
 def body(evidence: Evidence, bad: Array) -> Finding | None:
@@ -122,12 +123,10 @@ def border(evidence: Evidence, bad: Array) -> Finding | None:
     if not sides or not explains(frame, bad):
         return None
     # One far side alone may as well be a remainder loop, unless windows hang over the edge there.
-    if (
-        len(sides) == 1
-        and ">=" in sides[0]
-        and not (_is_padded(evidence) and evidence.actual[bad].any())
-    ):
-        return None
+    if len(sides) == 1 and ">=" in sides[0]:
+        is_deep = len(marks[0][1]) > 1 and is_remainder(bad, evidence.layout.pack)
+        if is_deep or not (_is_padded(evidence) and evidence.actual[bad].any()):
+            return None
     return Finding(
         "border",
         f"the bad elements lie at the edge ({' or '.join(sides)}), and the inside is right. Check the"

@@ -25,7 +25,7 @@ def layout(evidence: Evidence, bad: Array) -> Finding | None:
     for how, moved in _misplaced(evidence.expected, evidence.layout, writes=True):
         if _fits(evidence, bad, moved):
             return Finding("layout", f"the values are right, but the output is {how}.")
-    if evidence.unwritten is not None and _stops_short(evidence):
+    if _stops_short(evidence, bad):
         return _GAPS_IGNORED
     if max(array.size for array in (*case.inputs, *case.weights.values(), bad)) > _LARGEST:
         return None
@@ -117,10 +117,11 @@ _GAPS_IGNORED = Finding(
 )
 
 
-def _stops_short(evidence: Evidence) -> bool:
+def _stops_short(evidence: Evidence, bad: Array) -> bool:
     layout = evidence.layout
     places = layout.read(np.arange(layout.blocks * layout.cstep * layout.pack))
-    return bool(((places >= layout.blocks * layout.size * layout.pack) == evidence.unwritten).all())
+    missed = places >= layout.blocks * layout.size * layout.pack
+    return bool(bad.sum() >= max(2, 0.9 * missed.sum()) and not (bad & ~missed).any())
 
 
 def _fits(evidence: Evidence, bad: Array, candidate: Array, everywhere: bool = False) -> bool:
@@ -167,8 +168,8 @@ def _misplaced(x: Array, layout: Layout, writes: bool) -> Readings:
         )
     if x.ndim < 2:
         return
-    others = {"NCHW": 1, "NC4HW4": 4, "NC8HW8": 8, "NC16HW16": 16, "NHWC": layout.channels}
-    own_name = next(name for name, pack in others.items() if pack == layout.pack)
+    others = {"NHWC": layout.channels, "NCHW": 1, "NC4HW4": 4, "NC8HW8": 8, "NC16HW16": 16}
+    own_name = next(name for name in reversed(others) if others[name] == layout.pack)
     for name, pack in others.items():
         theirs = places(pack, gaps=False)
         if pack != layout.pack:

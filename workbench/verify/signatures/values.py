@@ -70,7 +70,9 @@ def scale(evidence: Evidence, bad: Array) -> Finding | None:
 
 def formula(evidence: Evidence, bad: Array) -> Finding | None:
     """The error follows a value, and has a knee."""
-    breaks = not np.isfinite(evidence.actual[bad]).any()
+    broken = bad & ~np.isfinite(evidence.actual)
+    breaks = broken.sum() > bad.sum() / 2
+    bad = broken if breaks else bad  # the rest are likely to share a row with these
     advice = (
         "An intermediate overflows there, as exp does in tanh, softplus or a softmax without its maximum."
         if breaks
