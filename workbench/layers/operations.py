@@ -110,8 +110,8 @@ def erf(x: Bounded) -> Bounded:
 
 
 def normal_cdf(x: Bounded) -> Bounded:
-    # Usually computed as (1 + erf) / 2.
-    return apply(special("ndtr"), x, ulps=16, floor=0.25, cheap=True)
+    # Usually computed as (1 + erf) / 2. The limit admits the tanh form, which ncnn's shader always uses.
+    return apply(special("ndtr"), x, ulps=16, floor=0.5, cheap=True)
 
 
 def gelu(x: Bounded, fast: int = 0) -> Bounded:

@@ -63,7 +63,8 @@ LAYERS = (
         shapes=_shapes,
         weights=lambda p: {"scale_data": scale_weight(p.scale_data_size, *_TO_INT8)},
         output_dtype=lambda p, dtype: "int8",
-        reference=lambda p, x, scale_data: to_int8(x, per_channel(scale_data, x)),
+        # A GPU may hold the scales in its storage format.
+        reference=lambda p, x, scale_data: to_int8(x, per_channel(scale_data.staged(), x)),
         samples=(
             sample((16, 5, 7), scale_data_size=16),
             sample((33,)),
