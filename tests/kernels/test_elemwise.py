@@ -106,6 +106,8 @@ def test_strides_that_overlap(kernels):
         strides = [(1,), (1, 2)][::order]
         assert_correct(kernels, [(1,), x][::order], strides=strides, verdicts=("pass",))
         assert_correct(kernels, [(1,), (3, 3)][::order], strides=strides, verdicts=("pass",))
+    with pytest.raises(wb.WorkbenchError, match="two different elements"):
+        wb.case("Elemwise", np.arange(9.0).reshape(3, 3), mode="SIN", strides=[(1, 2)])
 
 
 @pytest.mark.parametrize(

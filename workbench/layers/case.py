@@ -149,6 +149,7 @@ def case(
         shared = draws[0] if draws and draws[0] in SHARED_WITH_WEIGHTS else "uniform"
         filled = _weights(specs, supplied, shared, seed)
         steps = _strides(record, strides, shapes)
+        arrays = tuple(map(_aliased, sources, arrays, steps))
         if not record.samples:
             assert reference is not None
             declared = [y.shape for y in custom.call(reference, p, arrays, filled)]
@@ -289,10 +290,19 @@ def _strides(record: Layer, strides: Any, shapes: Sequence[Shape]) -> tuple[Shap
             require(np.shape(steps) == (len(shape),), f"strides {steps} do not fit shape {shape}.")
             steps = tuple(whole_number("strides", step, 0) for step in steps)
             checked_shape("the strided input", (1 + int(np.dot(np.subtract(shape, 1), steps)),))
-            places = sum(np.ix_(*(np.arange(n) * s for n, s in zip(shape, steps, strict=True))))
-            require(
-                np.unique(places).size == np.size(places),
-                f"strides {steps} put two elements of shape {shape} in one place.",
-            )
         checked.append(steps)
     return tuple(checked)
+
+
+def _aliased(source: Shape | Array, values: Array, steps: Shape | None) -> Array:
+    """Where strides overlap, the elements that share a place have one value."""
+    if steps is None:
+        return values
+    places = sum(np.ix_(*(np.arange(n) * s for n, s in zip(values.shape, steps, strict=True))))
+    _, first, owner = np.unique(places, return_index=True, return_inverse=True)
+    shared = values.ravel()[first][owner].reshape(values.shape)
+    require(
+        isinstance(source, tuple) or shared.tobytes() == values.tobytes(),
+        f"strides {steps} put two different elements of shape {values.shape} in one place.",
+    )
+    return shared
