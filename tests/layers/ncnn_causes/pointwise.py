@@ -11,6 +11,14 @@ def _power_of_a_negative(case):
     return p.op_type in (6, 9) and (operands[p.op_type == 9] <= 0).any()
 
 
+def _has_infinity(case):
+    return any(np.isinf(x).any() for x in case.inputs)
+
+
+INFINITE_DIVISOR = (
+    "-ffast-math turns its vector divisions into a refined reciprocal estimate, whose Newton step"
+    " multiplies infinity by zero. The scalar tail gives 0 for 1 / inf."
+)
 FALLING_RAMP = (
     "Its scalar code compares x with the two ends of the ramp, which a negative alpha swaps."
     " Its vector code clamps x * alpha + beta, as its documentation says."
@@ -25,12 +33,23 @@ CAUSES = {
             "It computes log(exp(x) + 1), and exp overflows above 88.7.",
         )
     ],
+    "UnaryOp": [
+        (lambda case: case.params.op_type in (14, 15) and _has_infinity(case), INFINITE_DIVISOR)
+    ],
     "BinaryOp": [
         (
             _power_of_a_negative,
             "Its vector pow is exp(b * log(a)), and the log of a negative number is NaN, which its"
             " exp clamps to 2.4e38. The scalar tail calls powf.",
-        )
+        ),
+        (
+            lambda case: case.params.op_type in (3, 8, 10, 11, 15, 16) and _has_infinity(case),
+            INFINITE_DIVISOR,
+        ),
+        (
+            lambda case: case.params.op_type in (6, 9) and _has_infinity(case),
+            "Its vector log reads infinity as 2**128, so a negative power of it is not zero.",
+        ),
     ],
     "Requantize": [
         (
