@@ -25,7 +25,7 @@
 #define op_acos(a, b, c, d) R(acos(a))
 #define op_asin(a, b, c, d) R(asin(a))
 #define op_ceil(a, b, c, d) ceil(a)
-#define op_cos(a, b, c, d) R(cos(a))
+#define op_cos(a, b, c, d) R(each_cos(a))
 #define op_exp(a, b, c, d) R(exp(a))
 #define op_expm1(a, b, c, d) R(expm1(a))
 #define op_floor(a, b, c, d) floor(a)
@@ -33,7 +33,7 @@
 #define op_log1p(a, b, c, d) R(log1p(a))
 #define op_negate(a, b, c, d) (-a)
 #define op_sigmoid(a, b, c, d) sigmoid(a)
-#define op_sin(a, b, c, d) R(sin(a))
+#define op_sin(a, b, c, d) R(each_sin(a))
 #define op_abs_grad(a, b, c, d) (a > 0 ? b : -b)
 #define op_add(a, b, c, d) R(a + b)
 #define op_floor_div(a, b, c, d) floor_div(a, b)
@@ -87,7 +87,7 @@
 #define op_asinh(a, b, c, d) R(asinh(a))
 #define op_acosh(a, b, c, d) R(acosh(a))
 #define op_atanh(a, b, c, d) R(atanh(a))
-#define op_tan(a, b, c, d) R(tan(a))
+#define op_tan(a, b, c, d) R(each_tan(a))
 #define op_asinh_grad(a, b, c, d) R(b / R(sqrt(R(a * a + 1))))
 #define op_acosh_grad(a, b, c, d) R(b / R(sqrt(R(a * a - 1))))
 #define op_atanh_grad(a, b, c, d) R(b / R(1 - a * a))
@@ -142,6 +142,18 @@ static vec floor_div(vec a, vec b) { return floor(R(a / b)); }
 static vec normal_cdf(vec a) { return R(0.5f * R(erfc(R(a * -M_SQRT1_2_F)))); }
 static vec h_sigmoid(vec a) { return R(minimum(maximum(R(a + 3), 0), 6) / 6); }
 static vec h_swish(vec a) { return R(a * h_sigmoid(a)); }
+
+// PoCL's vector sin, cos and tan get small lanes wrong when another lane is above 2^23.
+#define LANE_BY_LANE(function)                                                                \
+    static vec each_##function(vec a) {                                                       \
+        float lanes[PACK];                                                                    \
+        VSTORE(a, 0, lanes);                                                                  \
+        _Pragma("unroll") for (int i = 0; i < PACK; i++) lanes[i] = function(lanes[i]);       \
+        return VLOAD(0, lanes);                                                               \
+    }
+LANE_BY_LANE(sin)
+LANE_BY_LANE(cos)
+LANE_BY_LANE(tan)
 
 static vec fast_tanh_slope(vec a) {
     const vec square = R(a * a), below = R(square + 3);
