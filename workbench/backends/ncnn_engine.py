@@ -38,6 +38,8 @@ class Ncnn(Backend):
         case, options = job.case, job.options
         if not case.record.in_ncnn:
             raise Unsupported(f"ncnn has no layer {case.layer}")
+        if self.name == "ncnn-vulkan" and options.pack == 4 < job.placement.pack:
+            raise Unsupported("on Vulkan, ncnn has no pack wider than 4")
         if options.pad_channels or not options.pack_inputs or not options.cast_inputs:
             raise Unsupported("ncnn packs and casts its own inputs, and never pads channels")
         if any(layout.channels % layout.pack for layout in job.placement.outputs):
