@@ -1,4 +1,19 @@
+def _leaves_a_rest_within_rows(case):
+    shape = case.input_shapes[0]
+    axis = case.params.axis % len(shape)
+    taken = sum(part[axis] for part in case.output_shapes)
+    return len(shape) >= 3 and axis >= 2 and taken < shape[axis]
+
+
 CAUSES = {
+    "Slice": [
+        (
+            _leaves_a_rest_within_rows,
+            "On x86 the read pointer moves on by the parts alone, so it never skips what the slices"
+            " leave over. [[[0, 1, 2], [3, 4, 5]]] with slices=(1, 1), axis=2 gives 0, 2 and 1, 3,"
+            " not 0, 3 and 1, 4.",
+        )
+    ],
     "Packing": [
         (
             lambda case: (
