@@ -21,6 +21,7 @@ Item = TypeVar("Item")
 
 _NEGLIGIBLE = 200.0  # a score this far below the best one has no share in any format
 _PROBE_WIDTH = 256
+_VALUE_SIZE = 64  # in a probe, so that one key's share is far above what float16 may flush
 _PROBE_AXES = ("key or feature (modulo their number)",)
 
 
@@ -175,6 +176,11 @@ def _multi_head(p: Params, *inputs: Bounded, **weights: Bounded) -> Bounded:
     return project("out", mixed.staged().transpose(1, 0, 2).reshape(-1, p.embed_dim))
 
 
+def _uneven(rng: Generator, shape: Shape) -> Array:
+    """Every format holds these, and unlike ±1 they seldom cancel. Biases are the smaller."""
+    return units(rng, shape) * rng.integers(48, 96, shape, np.int8) / (64 if shape[1:] else 256)
+
+
 def _multi_head_probe(case: Case) -> Probe:
     p = case.params
     (_, qdim), (keys, _), _ = sources(p, case.input_shapes)
@@ -184,16 +190,18 @@ def _multi_head_probe(case: Case) -> Probe:
         embed, rows = _folded(chosen, p.embed_dim), _folded(chosen, keys)
         inputs = [units(rng, shape) for shape in case.input_shapes]
         sources(p, inputs)[2][...] *= rows[:, None]
-        weights = {name: units(rng, array.shape) for name, array in case.weights.items()}
+        weights = {name: _uneven(rng, array.shape) for name, array in case.weights.items()}
         for name, width in widths.items():
             columns = _folded(chosen, width)
             weights[f"{name}_weight_data"] *= embed[:, None] * columns * _unit(_spread(columns))
             weights[f"{name}_bias_data"] *= embed
         weights["out_bias_data"] *= _folded(chosen, qdim)
+        weights["v_weight_data"] *= _VALUE_SIZE
         for name in ("v_bias_data", "out_bias_data"):  # so that they do not drown a key's share
-            weights[name] *= _unit(keys / _spread(rows))
-        for name in ("q_weight_data", "q_bias_data"):  # so that scores are near 1
-            weights[name] *= _unit(abs(p.scale) * _spread(embed[: embed.size // p.num_heads]))
+            weights[name] *= _VALUE_SIZE * _unit(keys / _spread(rows))
+        fullest_head = max(embed.reshape(p.num_heads, -1), key=np.sum)
+        for name in ("q_weight_data", "q_bias_data"):  # so that every key keeps a fair share
+            weights[name] *= _unit(2 * abs(p.scale) * _spread(fullest_head))
         return case.holding([x + 0 for x in inputs], {k: w + 0 for k, w in weights.items()})
 
     terms = max(p.embed_dim, keys, *widths.values())
