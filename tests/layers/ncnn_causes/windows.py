@@ -80,6 +80,12 @@ CAUSES = {
         SAME,
         (odd_depth_padding, "SAME_LOWER puts the odd element of the depth's padding behind."),
     ],
+    "Reduction": [
+        (
+            lambda case: case.params.operation == 10 and abs(case.inputs[0]).max() > 88,
+            "LogSumExp does not subtract the maximum, so exp overflows or underflows.",
+        )
+    ],
     "Interp": [
         (
             lambda case: any(length < resize.taps for length, resize in filtered_axes(case)),

@@ -137,7 +137,7 @@ def _filtered(x: Bounded, resize: Resize) -> Bounded:
     format = x.arithmetic.format
     usual, worst = (_coordinate_error(resize, f)[:, None] for f in (FLOAT32, format))
     # At an edge, or a whole coordinate, a kernel may weigh a further input by about zero.
-    size = np.nan_to_num(np.abs(x.value), nan=np.inf, posinf=np.inf)
+    size = np.nan_to_num(np.abs(x.value) + x.limit, nan=np.inf, posinf=np.inf)
     span = 2 * (taps - 1 + int(np.ceil(2 * worst.max()))) + 1
     nearby = maximum_filter1d(size, span, axis=0, mode="nearest")[np.clip(below, 0, last)]
     own_usual, own_worst = _COEFFICIENT_ERROR[taps]
