@@ -145,6 +145,8 @@ class _Prober:
         probe, term = self.probe, single.terms[0]
         unit = min(single.worst, 1.0) if probe.is_divisor else single.worst
         wrong = single.excess > unit / 2
+        if not wrong.any():
+            return None  # the error is infinite, as for the logarithm of an empty sum
         lost = fullest.actual[fullest.excess > 0]
         if (not np.isfinite(lost).all() and not probe.is_divisor) or (
             lost.size > 8 and not lost.any()
