@@ -24,6 +24,7 @@ _WIDENER = "DeepCopy"
 class NcnnModel(Graph):
     lines: tuple[Line, ...]  # the whole file, whatever the outputs need
     data: bytes
+    suffix = ".param"
 
     def shapes(self, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
         """Every blob's shape. ncnn checks none, and gives garbage where they do not fit."""
@@ -62,7 +63,6 @@ class NcnnModel(Graph):
         return format_lines(lines)
 
     def save(self, path: Path, keep: Collection[str]) -> None:
-        require(path.suffix == ".param", f"{path}: an ncnn model is saved as a .param file.")
         write_file(path.with_suffix(".bin"), self.data)
         write_file(path, self.param_text(keep).encode())
 

@@ -50,6 +50,9 @@ def read_lines(path: Path) -> dict[int, Line]:
             0 < layers <= MAX_LAYERS,
             f"the count of {layers:,} layers is outside the limit of 1 to {MAX_LAYERS:,}.",
         )
+        # ncnn stops reading at the count, and one of its own models has a Noop beyond it.
+        if layers == len(texts) - 3 and texts[-1][1].split()[0] == "Noop":
+            texts.pop()
         require(
             layers == len(texts) - 2,
             f"the count promises {layers} layers, but {len(texts) - 2} lines follow.",

@@ -51,6 +51,10 @@ class OnnxNode(Node):
     functions: Sequence[Any]
     settings: Mapping[str, Array]  # constants that are not weights: integers, sizes
 
+    @property
+    def stored_weights(self) -> list[Array]:
+        return list(self.weights.values())
+
     def _by_name(self, operands: Outputs) -> dict[str, Array]:
         return {**self.settings, **self.weights, **dict(zip(self.inputs, operands, strict=True))}
 
@@ -124,6 +128,7 @@ class OnnxNode(Node):
 class OnnxModel(Graph):
     proto: Any
     types: Mapping[str, Any]  # of the inputs
+    suffix = ".onnx"
 
     def fed(self, name: str, values: Array) -> Array:
         declared = self.types[name].tensor_type
@@ -158,7 +163,6 @@ class OnnxModel(Graph):
         return shape if len(shape) > 3 else (*shape, 1, 1, 1)[:4]
 
     def save(self, path: Path, keep: Collection[str]) -> None:
-        require(path.suffix == ".onnx", f"{path}: an ONNX model is saved as an .onnx file.")
         with naming(path), _from_onnx("it cannot be written"):
             data = _with_initializers(self.proto).SerializeToString()
         write_file(path, data)

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from workbench.errors import KernelError, WorkbenchError, known_names
+from workbench.errors import KernelError, WorkbenchError, known_names, require
 from workbench.layers import registry
 from workbench.layers.case import Case, resolved
 from workbench.layers.record import Params
@@ -46,6 +46,17 @@ class Node:
     params: Mapping[str, Any] = field(default_factory=dict)
     weights: Mapping[str, Array] = field(default_factory=dict)
     mask: int = 0
+
+    @property
+    def stored_weights(self) -> list[Array]:
+        """Those that take the storage format: not int8 weights or their scales."""
+        if not self.weights:
+            return []
+        record = registry.record(self.layer)
+        specs = record.weights(record.resolve(self.params))
+        return [
+            w for name, w in self.weights.items() if specs[name].narrowed and w.dtype.kind == "f"
+        ]
 
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         return list(shapes) if self.layer == INPUT else _fitted(self.layer, self.params, shapes)[1]
@@ -88,6 +99,7 @@ class Graph:
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    suffix: ClassVar[str]
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
@@ -118,6 +130,9 @@ class Graph:
     def batched(self, shape: Shape) -> Shape:
         """A blob's shape as (n, c, h, w) or (n, c, d, h, w), for layouts that go by those names."""
         return (1, *shape, 1, 1)[: max(4, len(shape) + 1)]
+
+    def check_destination(self, path: Path) -> None:
+        require(path.suffix == self.suffix, f"{path}: this model is saved as a {self.suffix} file.")
 
     def save(self, path: Path, keep: Collection[str]) -> None:
         raise NotImplementedError

@@ -134,13 +134,9 @@ def plan(
         keep, effects = smallest_set(list(work), error, float(target))
 
     def weight_bytes(kept: frozenset[str]) -> int:
-        def width(name: str, array: Any) -> int:
-            is_narrow = name in work and name not in kept and array.dtype.kind == "f"
-            return (1 if precision == "int8" else 2) if is_narrow else min(array.itemsize, 4)
-
-        return sum(
-            w.size * width(node.name, w) for node in model.nodes for w in node.weights.values()
-        )
+        every = sum(w.nbytes for node in model.nodes for w in node.weights.values())
+        narrowed = (w for name in work.keys() - kept for w in model.node(name).stored_weights)
+        return every - sum(w.nbytes - w.size * (1 if precision == "int8" else 2) for w in narrowed)
 
     return Plan(
         name=model.name,
@@ -210,4 +206,5 @@ def save_model(model: Graph, path: Any, *, plan: Plan | None = None) -> None:
             "An int8 plan is a what-if: the model has no scales to save. Leave plan.keep out when"
             " you quantise it, by deleting those lines from ncnn2table's table or as nodes_to_exclude.",
         )
+    model.check_destination(path)
     model.save(path, plan.keep if plan else ())

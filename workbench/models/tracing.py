@@ -126,11 +126,11 @@ def _row(
     def error(expected: Outputs, actual: Outputs) -> float:
         return measure.relative(measure.squared_error(expected, actual), energy)
 
-    weights = list(node.weights.values())
+    weights = node.stored_weights
     by_weights = (
         measure.with_rounded_weights(node, operands, options, sums.cases) if weights else exact
     )
-    is_int8 = any(w.dtype == np.int8 for w in weights) and bool(sums.cases)
+    is_int8 = any(w.dtype == np.int8 for w in node.weights.values()) and bool(sums.cases)
     precision = for_case(sums.cases[0], options).precision if sums.cases else options.precision
     if node.layer == INPUT or (precision == "int8" and not sums.cases):
         precision = "fp32"
@@ -170,7 +170,7 @@ def _overflow(
     def too_large(arrays: Outputs) -> bool:
         return bool(np.isinf(format.round(np.array(measure.peak(arrays)), options.rounding)))
 
-    if row.precision != "int8" and too_large(list(node.weights.values())):
+    if row.precision != "int8" and too_large(node.stored_weights):
         return "weights"
     if too_large(operands):
         return "input"

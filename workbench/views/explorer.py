@@ -3,8 +3,9 @@
 from functools import singledispatch
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, require
 from workbench.layers.case import Case
+from workbench.models.trace import Trace
 from workbench.verify.report import Report
 from workbench.verify.results import Sweep
 
@@ -27,3 +28,14 @@ def _kernels(thing: Case | Report | Sweep, /, *backends: Any) -> Any:
     from workbench.views.kernel_explorer import KernelExplorer
 
     return KernelExplorer(thing, backends)
+
+
+@explore.register
+def _trace(trace: Trace, /, *backends: Any) -> Any:
+    from workbench.views.trace_explorer import TraceExplorer
+
+    require(
+        not backends,
+        "A trace takes no back ends. Explore trace.case(name) to try kernels on a layer.",
+    )
+    return TraceExplorer(trace)

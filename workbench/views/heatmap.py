@@ -3,7 +3,9 @@
 from functools import singledispatch
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, require
+from workbench.models.plan import Plan
+from workbench.models.trace import Trace
 from workbench.tensors.mat import Mat
 from workbench.verify.report import Report
 from workbench.verify.results import Sweep
@@ -15,6 +17,7 @@ def heatmap(result: Any, /, **choices: Any) -> Any:
 
     `metric` is "budget", "raw", "relative", "ulp" or "signed"; for a sweep, "time" plots error against
     speed. For a report, `output`, `channel` and `depth` choose the plane, which is otherwise the worst.
+    For a trace, `metric` is "own" or "accumulated", and `layer` opens one layer's channels.
     """
     raise WorkbenchError(
         f"heatmap draws a report, a sweep, a trace or a Mat, not {type(result).__name__}."
@@ -49,3 +52,21 @@ def _mats(mats: Mat | list, /) -> Any:
     from workbench.views.memory_map import memory_map
 
     return memory_map(mats if isinstance(mats, list) else [mats])
+
+
+@heatmap.register
+def _trace(trace: Trace, /, *, layer: str | None = None, metric: str = "own") -> Any:
+    from workbench.views.trace import TracePanels, layer_figure
+
+    require(
+        layer is None or metric == "own",
+        "A layer's picture shows both errors, so it takes no metric.",
+    )
+    return TracePanels(trace, metric).figure if layer is None else layer_figure(trace[layer])
+
+
+@heatmap.register
+def _plan(plan: Plan, /) -> Any:
+    from workbench.views.trace import plan_figure
+
+    return plan_figure(plan)

@@ -1,0 +1,151 @@
+"""The subcommands that investigate a whole model."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from workbench.backends.choose import NAMED
+from workbench.cli.common import FAILED, PASSED, add_command, output_path, show
+from workbench.cli.layers import write_report
+from workbench.errors import require
+from workbench.files.tensor_file import DTYPES, IMAGES, LAYOUTS, read_tensor
+from workbench.layers.graph import Graph
+from workbench.layers.text import parse_shapes
+from workbench.models.load import Sample, load_model
+from workbench.models.plan import plan, save_model
+from workbench.models.tracing import trace
+from workbench.options import PACKS, PRECISIONS
+from workbench.views.trace_page import plan_sections, trace_sections
+
+
+def add_commands(commands: Any) -> None:
+    parser = _model_command(
+        commands, "trace", _trace, "net.param input.npy --precision bf16s --html trace.html"
+    )
+    parser.add_argument("--dumps", help="a folder of a device's blobs, each named after its blob")
+    parser.add_argument("--dtype", choices=DTYPES, help="of raw dumps (default: float32)")
+    parser.add_argument("--layout", choices=LAYOUTS, default="NCHW", help="of the dumps")
+    parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
+    parser = _model_command(
+        commands,
+        "plan",
+        _plan,
+        "net.param face.png --shape 3,240,320 --mean 127 --norm 0.0078125 --save out.param",
+    )
+    parser.add_argument(
+        "--target",
+        type=float,
+        default=0.01,
+        help="relative L2 error of each output (default: 0.01)",
+    )
+    parser.add_argument("--save", type=output_path, help="write the model with the plan in it")
+
+
+def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
+    parser = add_command(commands, name, run, example)
+    parser.add_argument("model", help="a .param file with its .bin beside it, or an .onnx file")
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="[NAME=]FILE",
+        help="a .npy file, an image, text or raw float32. Several for one input are several samples",
+    )
+    parser.add_argument("--shape", help="of inputs that are not .npy files, such as 3,224,224")
+    for each in ("mean", "norm"):
+        parser.add_argument(
+            f"--{each}", nargs="+", type=float, help="an image becomes (pixel - mean) * norm"
+        )
+    parser.add_argument("--bgr", action="store_true", help="an image's channels go blue first")
+    parser.add_argument("--weights", help="the .bin file, if it is elsewhere")
+    parser.add_argument("--seed", type=int, help="use random weights instead of a .bin file")
+    parser.add_argument("--outputs", nargs="+", metavar="BLOB", help="stop at these blobs")
+    precisions = [each for each in PRECISIONS if each != "fp64"]
+    parser.add_argument("--precision", choices=precisions, default="fp16s", help="default: fp16s")
+    parser.add_argument(
+        "--backend", choices=NAMED, default="reference", help="default: reference, which emulates"
+    )
+    parser.add_argument(
+        "--pack", type=int, choices=PACKS, help="default: 1, or ncnn's widest on ncnn"
+    )
+    parser.add_argument("--html", type=output_path, help="write a report with pictures")
+    return parser
+
+
+def _trace(arguments: Namespace) -> int:
+    """Find the layers of a model that lose accuracy, overflow or are faulty."""
+    model, inputs, options = _loaded(arguments)
+    result = trace(
+        model,
+        inputs,
+        dumps=arguments.dumps,
+        dtype=arguments.dtype,
+        layout=arguments.layout,
+        **options,
+    )
+    show(arguments, result, result.to_dict())
+    if arguments.html:
+        write_report(arguments.html, f"Trace of {model.name}", trace_sections(result))
+    warned = arguments.strict and any(row.verdict == "warn" for row in result)
+    return FAILED if result.first_fault or result.first_overflow or warned else PASSED
+
+
+def _plan(arguments: Namespace) -> int:
+    """Choose layers to keep in fp32, so that a model's output error meets a target."""
+    model, inputs, options = _loaded(arguments)
+    if arguments.save:
+        model.check_destination(arguments.save)
+    result = plan(model, inputs, target=arguments.target, **options)
+    show(arguments, result, result.to_dict())
+    if arguments.html:
+        write_report(arguments.html, f"Plan for {model.name}", plan_sections(result))
+    if arguments.save and result.met:
+        save_model(model, arguments.save, plan=result)
+        print(f"Wrote {arguments.save}", file=sys.stderr)
+    return PASSED if result.met else FAILED
+
+
+def _loaded(arguments: Namespace) -> tuple[Graph, list[Sample] | None, dict[str, Any]]:
+    model = load_model(
+        arguments.model, weights=arguments.weights, seed=arguments.seed, outputs=arguments.outputs
+    )
+    options = {
+        name: value
+        for name in ("precision", "backend", "pack")
+        if (value := getattr(arguments, name))
+    }
+    require(
+        arguments.inputs or getattr(arguments, "dumps", None),
+        f"Give a file for each of {list(model.inputs)}.",
+    )
+    return model, _samples(model, arguments) or None, options
+
+
+def _samples(model: Graph, arguments: Namespace) -> list[Sample]:
+    files: dict[str, list[Path]] = {name: [] for name in model.inputs}
+    for text in arguments.inputs:
+        name, _, path = text.partition("=")
+        if name not in files or not path:
+            require(len(files) == 1, f"{text!r} must be NAME=FILE, with one of {list(files)}.")
+            name, path = model.inputs[0], text
+        files[name].append(Path(path))
+    counts = {name: len(paths) for name, paths in files.items()}
+    require(
+        len(set(counts.values())) <= 1,
+        f"Each input needs as many files as the others, not {counts}.",
+    )
+    shapes = parse_shapes(arguments.shape or "")
+    require(len(shapes) <= 1, "--shape takes one shape.")
+    image = {name: getattr(arguments, name) for name in ("mean", "norm", "bgr")}
+    has_images = any(path.suffix.lower() in IMAGES for paths in files.values() for path in paths)
+
+    def read(path: Path) -> Any:
+        suffix = path.suffix.lower()
+        shape = shapes[0] if shapes and (suffix != ".npy" or len(files) == 1) else None
+        # Without any image, they are passed on to be refused.
+        return read_tensor(path, shape, **(image if suffix in IMAGES or not has_images else {}))
+
+    return [
+        dict(zip(files, map(read, paths), strict=True))
+        for paths in zip(*files.values(), strict=True)
+    ]
