@@ -97,10 +97,14 @@ def test_the_usual_points_of_f43_are_too_coarse_for_bfloat16():
     ],
 )
 def test_real_ncnn_never_fails(backend, pack, precision):
+    options = {"pack": pack, "precision": precision}
     layers = [convolution(16, (20, 19), num_output=16), convolution(64, num_output=32)]
+    # Probes are the same for every generator, and each run on Vulkan compiles its shaders again.
+    report = wb.check(layers[0], backend, memory=None, **options)
+    if report.verdict == "skip":
+        pytest.skip(report.findings[0].message)
+    assert not report.failed, report
     for data, layer in zip(GENERATORS, itertools.cycle(layers)):
         case = layer.replace(data=data)
-        report = wb.check(case, backend, pack=pack, precision=precision, memory=None)
-        if report.verdict == "skip":
-            pytest.skip(report.findings[0].message)
+        report = wb.judge(case, wb.run(case, backend, **options), **options)
         assert not report.failed, report

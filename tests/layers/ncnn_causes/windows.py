@@ -1,4 +1,4 @@
-from workbench.layers.families import convolution, interp, pooling
+from workbench.layers.families import convolution, pooling
 
 
 def dilated_beyond_the_output(case):
@@ -33,12 +33,6 @@ def in_int8(case):
 def depthwise_int8_by_eight(case):
     p = case.params
     return in_int8(case) and p.group == p.num_output == len(case.inputs[0]) and p.group % 8 == 0
-
-
-def filtered_axes(case):
-    lengths = (1, 1, *case.input_shapes[0][1:])[-2:]
-    pairs = zip(lengths, interp.resizes(case.params, case.input_shapes), strict=True)
-    return [(length, resize) for length, resize in pairs if resize.taps > 1]
 
 
 DILATION = (
@@ -85,11 +79,5 @@ CAUSES = {
             lambda case: case.params.operation == 10 and abs(case.inputs[0]).max() > 88,
             "LogSumExp does not subtract the maximum, so exp overflows or underflows.",
         )
-    ],
-    "Interp": [
-        (
-            lambda case: any(length < resize.taps for length, resize in filtered_axes(case)),
-            "The taps are shifted to lie inside the input, so a shorter input is read out of bounds.",
-        ),
     ],
 }
