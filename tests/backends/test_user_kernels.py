@@ -1,0 +1,165 @@
+import shutil
+
+import numba
+import numpy as np
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+import workbench as wb
+
+CONV = wb.case("Convolution", (6, 7, 9), num_output=10, kernel_w=3, pad_left=1, bias_term=1)
+TANH = wb.case("TanH", (8, 3, 5))
+
+
+@pytest.mark.parametrize("layer", ["Convolution", "Softmax", "Scale"])
+def test_built_in_source_is_a_working_start(layer, opencl):
+    kernels = [wb.opencl_kernel(wb.kernel_source(layer)), wb.numba_kernel(wb.kernel_source(layer, "numba"))]
+    for report in wb.sweep(wb.cases(layer)[0], kernels, pack=16):
+        assert report.verdict == "pass", report
+
+
+def test_a_kernel_for_another_path_is_skipped(opencl):
+    grouped = wb.case("ConvolutionDepthWise", (4, 3, 3), num_output=8, group=2, kernel_w=1)
+    report = wb.check(grouped, wb.opencl_kernel(wb.kernel_source("ConvolutionDepthWise")))
+    assert report.verdict == "skip"
+    assert "convolution, not depthwise" in report.findings[0].message
+
+
+FOREIGN = """
+__kernel void helper(void) {}
+__kernel void conv3x3(int2 size, int blocks, __global float4 *out, __global const float4 *in,
+                      __global const float4 *filter, __global const float4 *bias, int channels) {
+    const int w = get_global_id(0), h = get_global_id(1), o = get_global_id(2);
+    if (w >= size.x) return;
+    float4 sum = bias[o];
+    for (int tap = 0; tap < TAPS; tap++) {
+        const int y = h + tap / 3 - 1, x = w + tap % 3 - 1;
+        if (x < 0 || y < 0 || x >= size.x || y >= size.y) continue;
+        for (int c = 0; c < channels; c++)
+            sum += ((__global const float *)(in + (c / 4 * size.y + y) * size.x + x))[c % 4]
+                 * filter[(tap * channels + c) * blocks + o];
+    }
+    out[(o * size.y + h) * size.x + w] = sum;
+}
+"""
+
+
+def foreign(taps):
+    def padded(array):
+        return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % 4)])
+
+    return wb.opencl_kernel(
+        FOREIGN,
+        name="conv3x3",
+        weights=lambda k: {
+            "filter": padded(k.weights["weight_data"].transpose(2, 3, 1, 0)),
+            "bias": padded(k.weights["bias_data"]),
+        },
+        args=lambda k: [(k.x.w, k.x.h), k.y.blocks, k.y, k.x, k.weights["filter"], k.weights["bias"], k.x.c],
+        global_size=lambda k: (-(-k.y.w // 4) * 4, k.y.h, k.y.blocks),
+        local_size=(4, 1, 1),
+        build_options=[f"-DTAPS={taps}"],
+    )
+
+
+def test_a_kernel_from_another_engine_runs_unchanged(opencl):
+    assert wb.check(CONV, foreign(9), pack=4, pad_channels=True).verdict == "pass"
+    report = wb.check(CONV, foreign(8), pack=4, pad_channels=True)
+    assert "tap h=2, tap w=2 is dropped" in report.findings[0].message
+
+
+def test_a_kernel_that_gets_only_the_input_runs_in_place(opencl):
+    source = "kernel void f(global float *x) { x[get_global_id(0)] = tanh(x[get_global_id(0)]); }"
+    kernel = wb.opencl_kernel(source, args=lambda k: [k.x], global_size=lambda k: k.x.c * k.x.cstep)
+    assert wb.check(TANH, kernel).verdict == "pass"
+
+
+def test_an_operator_of_ones_own(opencl):
+    source = """
+    __kernel void gate(INPUT(x), INPUT(x1), OUTPUT(y), const Params p) {
+        const int i = get_global_id(1) * y_shape.cstep + get_global_id(0);
+        store(y, i, load(x, i) * sin(load(x1, i)) * p.gain);
+    }"""
+    case = wb.case("Gate", (8, 3, 5), (8, 3, 5), gain=2.0, reference=lambda a, b, gain: a * np.sin(b) * gain)
+    assert wb.check(case, wb.opencl_kernel(source), pack=4, precision="fp16s").verdict == "pass"
+    assert wb.check(case, wb.opencl_kernel(source.replace("sin", "tanh")), pack=4, precision="fp16s").failed
+
+
+def test_a_compile_error_has_the_users_line_number(opencl):
+    source = wb.kernel_source("TanH").replace("const vec value", "const vec = ")
+    line = next(n for n, text in enumerate(source.splitlines(), 1) if "const vec = " in text)
+    report = wb.check(TANH, wb.opencl_kernel(source))
+    assert report.verdict == "crash"
+    assert f"kernel.cl:{line}:" in report.log
+
+
+def test_printf_comes_back(opencl):
+    source = wb.kernel_source("TanH").replace("store(y", 'if (position + block == 0) printf("c=%d\\n", x_shape.c); store(y')
+    assert wb.check(TANH, wb.opencl_kernel(source)).log == "c=8\n"
+
+
+def test_an_endless_kernel_is_stopped(opencl):
+    source = "kernel void f(volatile global float *y) { while (y[0] != 1) y[0] = 2; }"
+    kernel = wb.backend(wb.opencl_kernel(source, args=lambda k: [k.y]), timeout=1, device="Portable")
+    assert "out of time" in wb.check(TANH, kernel).findings[0].message
+
+
+def test_mistakes_in_the_call_are_named(opencl):
+    source = "kernel void f(global float *y, int n) {}"
+    for args, words in ((None, "takes 2 arguments"), (lambda k: [k.y, np.int8(1)], "Argument 1")):
+        assert words in wb.check(TANH, wb.opencl_kernel(source, args=args)).findings[0].message
+    with pytest.raises(wb.WorkbenchError, match="helper, conv3x3"):
+        wb.opencl_kernel(FOREIGN)
+
+
+def test_a_numba_kernel_on_plain_arrays_follows_its_helpers():
+    def made(function):
+        helper = numba.njit(lambda v: function(v))
+
+        @numba.njit
+        def loop(x, y):
+            for i in range(len(y)):
+                y[i] = helper(x[i])
+
+        return wb.numba_kernel(loop, args=lambda k: [k.x, k.y])
+
+    assert [wb.check(TANH, made(f), pack=4).verdict for f in (np.sin, np.tanh)] == ["fail", "pass"]
+
+
+def test_a_numba_typing_error_is_a_crash():
+    report = wb.check(TANH, wb.numba_kernel("def f(y):\n    y[0] = missing\n", args=lambda k: [k.y]))
+    assert (report.verdict, "missing" in report.log) == ("crash", True)
+
+
+def test_the_magic_checks_the_cell_as_it_is_now(opencl):
+    shell = InteractiveShell(user_ns={"case": TANH})
+    wb.load_ipython_extension(shell)
+    source = wb.kernel_source("TanH")
+    cells = (source.replace("tanh(a)", "sin(a)"), source)
+    assert [shell.run_cell_magic("opencl", "mine case, pack=4", cell).verdict for cell in cells] == ["fail", "pass"]
+    assert wb.check(TANH, shell.user_ns["mine"], pack=4).verdict == "pass"
+    assert "kernel.cl:2:" in shell.run_cell_magic("opencl", "mine case", "oops").log
+
+
+needs_oclgrind = pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
+
+
+@needs_oclgrind
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        ("block * x_shape.cstep + position", "block * x_shape.cstep + position + 9", "out_of_bounds"),
+        ("block * y_shape.cstep + position", "block * y_shape.cstep + position / 2", "nondeterministic"),
+    ],
+)
+def test_oclgrind_gives_the_source_line(old, new, kind):
+    source = wb.kernel_source("TanH").replace(old, new)
+    report = wb.check(TANH, wb.opencl_kernel(source), pack=4, memory="oclgrind")
+    assert report.verdict == "fail", report
+    assert any(each.kind == kind and new in each.message for each in report.findings), report
+
+
+@needs_oclgrind
+def test_oclgrind_passes_a_correct_kernel(opencl):
+    assert wb.check(CONV, opencl, pack=4, precision="fp16s", memory="oclgrind").verdict == "pass"
+    assert wb.check(CONV, "numba", memory="oclgrind").verdict == "skip"

@@ -1,0 +1,145 @@
+"""Nothing that a kernel does harms the caller."""
+
+import ctypes
+import importlib
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import workbench as wb
+
+CASE = wb.case("TanH", (8, 3))
+
+
+def right(case, options):
+    return np.tanh(case.inputs[0])
+
+
+def spin(case, options):
+    while True:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        (lambda case, options: ctypes.string_at(8), "SIGSEGV"),
+        (lambda case, options: os.abort(), "SIGABRT"),
+        (lambda case, options: os._exit(3), "status 3"),
+        (lambda case, options: sys.exit(1), "SystemExit"),
+        (lambda case, options: 1 / 0, "ZeroDivisionError"),
+        (lambda case, options: None, "NoneType"),
+        (wb.backend(spin, timeout=0.3), "out of time"),
+    ],
+)
+def test_a_crash_is_a_verdict_and_the_next_kernel_runs(kernel, cause):
+    crashed, after = wb.sweep(CASE, [kernel, right])
+    assert (crashed.verdict, after.verdict) == ("crash", "pass")
+    assert cause in crashed.findings[0].message
+
+
+def test_run_raises_with_the_report():
+    with pytest.raises(wb.KernelError, match="ZeroDivisionError") as raised:
+        wb.run(CASE, lambda case, options: 1 / 0)
+    assert raised.value.report.verdict == "crash"
+
+
+def process_of(backend):
+    return int(wb.run(wb.case("ReLU", (1,)), backend)[0][0])
+
+
+def own_process(case, options):
+    return np.array([os.getpid()])
+
+
+def test_the_worker_is_another_process_kept_warm():
+    assert process_of(own_process) == process_of(own_process) != os.getpid()
+    assert process_of(wb.backend(own_process, isolate=False)) == os.getpid()
+
+
+def is_gone(pid):
+    deadline = time.monotonic() + 20
+    while time.monotonic() < deadline:
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def test_a_worker_killed_while_idle_blames_no_kernel():
+    worker = process_of(own_process)
+    os.kill(worker, 9)
+    assert is_gone(worker)
+    assert wb.check(CASE, right).verdict == "pass"
+
+
+def test_what_a_kernel_prints_comes_back():
+    assert wb.check(CASE, lambda *call: (print("hello"), right(*call))[1]).log == "hello\n"
+
+
+def test_an_interrupt_stops_the_kernel():
+    script = """
+import os, signal, threading, psutil, workbench as wb
+case = wb.case("ReLU", (1,))
+worker = int(wb.run(case, lambda *call: [os.getpid()])[0][0])
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    wb.check(case, lambda *call: sum(iter(int, 1)))
+except KeyboardInterrupt:
+    print(psutil.pid_exists(worker), wb.check(case, lambda c, o: c.inputs[0].clip(0)).verdict)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "False pass\n", done.stderr
+
+
+def test_no_worker_outlives_a_killed_parent():
+    script = """
+import os, workbench as wb
+case = wb.case("ReLU", (1,))
+print(int(wb.run(case, lambda *call: [os.getpid()])[0][0]), flush=True)
+def spin(case, options):
+    while True: pass
+wb.check(case, wb.backend(spin, timeout=1000))
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        worker = int(parent.stdout.readline())
+        time.sleep(0.3)
+        parent.kill()
+    assert is_gone(worker)
+
+
+def test_an_edited_helper_module_is_not_stale(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def kernel(case, options):
+        return importlib.import_module("my_helper").apply(case.inputs[0])
+
+    for function, verdict in (("sin", "fail"), ("tanh", "pass")):
+        (tmp_path / "my_helper.py").write_text(f"from numpy import {function} as apply")
+        assert wb.check(CASE, kernel).verdict == verdict
+
+
+def test_an_unpicklable_kernel_says_what_to_do():
+    lock = threading.Lock()
+    with pytest.raises(wb.WorkbenchError, match="isolate=False"):
+        wb.check(CASE, lambda case, options: lock)
+
+
+def test_a_python_kernel_must_leave_its_inputs_alone():
+    def overwrites(case, options):
+        (y,) = wb.run(case, "reference")
+        case.inputs[0][0] = 0
+        return y
+
+    report = wb.check(wb.case("Softmax", (4, 3)), wb.backend(overwrites, isolate=False))
+    assert (report.verdict, report.findings[0].kind) == ("fail", "out_of_bounds")

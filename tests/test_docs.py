@@ -1,0 +1,42 @@
+"""The manual's examples run, and the tests that it cites exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch, opencl):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for example in examples(page):
+        exec(compile(example, str(page), "exec"), names)
+    for name, test in names.items():
+        if name.startswith("test_"):
+            test(test.pytestmark[0].args[1][0])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def test_a_test_stands_behind_each_name():
+    lines = (ROOT / "docs" / "names.md").read_text("utf-8").splitlines()
+    rows = [line for line in lines if line.startswith("| ") and not line.endswith("| Test |")]
+    assert len(rows) > 60
+    for row in rows:
+        *cells, tests = (cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1])
+        cited = re.findall(r"(tests/[\w/]+\.py)::(\w+)", tests)
+        assert all(cells) and cited, row
+        for file, name in cited:
+            assert f"def {name}(" in (ROOT / file).read_text("utf-8"), row

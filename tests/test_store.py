@@ -1,0 +1,93 @@
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import workbench as wb
+
+FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def off_when_packed(case, options):
+    return np.tanh(case.inputs[0]) + (options.pack > 1)
+
+
+def results():
+    case = wb.case("TanH", (8, 3, 5), data="special")
+    kernel = wb.backend(off_when_packed, isolate=False)
+    return case, wb.check(case, kernel, pack=4), wb.sweep(case, [kernel, "reference"], pack=[1, 4])
+
+
+def test_results_come_back_whole(tmp_path):
+    for result in results():
+        wb.save(result, tmp_path / "it.wb")
+        assert repr(wb.load(tmp_path / "it.wb")) == repr(result)
+    loaded = wb.load(tmp_path / "it.wb")
+    assert loaded.to_frame().equals(result.to_frame())
+    assert wb.heatmap(loaded).png() == wb.heatmap(result).png()
+    assert wb.heatmap(loaded[0]).png() == wb.heatmap(result[0]).png()
+    np.testing.assert_array_equal(loaded[1].actual, result[1].actual)
+    assert loaded[0].backend.versions["numpy"] == np.__version__
+    assert wb.explore(loaded).report is loaded[1]
+    assert wb.check(loaded[0].case, "reference").verdict == "pass"
+
+
+def test_a_function_is_not_saved_but_can_be_given_again(tmp_path):
+    wb.save(wb.case("Mine", (4,), reference=np.sin), tmp_path / "it.wb")
+    case = wb.load(tmp_path / "it.wb")
+    with pytest.raises(wb.WorkbenchError, match="sin was not saved"):
+        wb.judge(case, np.sin(case.inputs[0]))
+    assert wb.judge(case.replace(reference=np.sin), np.sin(case.inputs[0])).verdict == "pass"
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    case, report, _ = results()
+    wb.save(case, tmp_path / "it.wb")
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(wb.WorkbenchError, match="No space"):
+        wb.save(report, tmp_path / "it.wb")
+    assert [path.name for path in tmp_path.iterdir()] == ["it.wb"]
+    assert repr(wb.load(tmp_path / "it.wb")) == repr(case)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"format": 2}, "has format 2"),
+        ({"records": [["Popen", {}]]}, "damaged"),
+        ({"result": {"array": ["<f8", [10**12], 0]}}, "damaged"),
+        ({"result": {"array": ["|O", [1], 0]}}, "damaged"),
+    ],
+)
+def test_a_strange_file_is_refused(tmp_path, change, words):
+    with zipfile.ZipFile(tmp_path / "it.wb", "w") as archive:
+        archive.writestr("workbench.json", json.dumps({"format": 1, "records": [], "result": None} | change))
+        archive.writestr("arrays.bin", bytes(8))
+    with pytest.raises(wb.WorkbenchError, match=words):
+        wb.load(tmp_path / "it.wb")
+
+
+def test_a_missing_or_cut_file_is_named(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="No such file"):
+        wb.load(tmp_path / "it.wb")
+    (tmp_path / "it.wb").write_bytes((FIXTURES / "sweep.wb").read_bytes()[:500])
+    with pytest.raises(wb.WorkbenchError, match="damaged"):
+        wb.load(tmp_path / "it.wb")
+
+
+def test_format_1_still_opens():
+    """These files must never be written again."""
+    case, report, sweep = (wb.load(FIXTURES / f"{name}.wb") for name in ("case", "report", "sweep"))
+    assert (case.layer, case.params["num_output"], case.weights["weight_data"].shape) == ("Convolution", 8, (8, 2, 3, 3))
+    assert wb.check(case, "reference").verdict == "pass"
+    assert (report.verdict, report.findings[0].kind, report.ran.precision) == ("fail", "lane", "fp16s")
+    assert not report.actual[0][3].any() and report.expected[0][3].all()
+    assert [each.verdict for each in sweep] == ["pass", "pass", "fail", "fail"]
+    for result in (report, sweep, sweep[0]):
+        assert wb.heatmap(result).png()

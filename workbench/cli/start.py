@@ -1,0 +1,56 @@
+"""The subcommands for a first look."""
+
+import shutil
+from argparse import Namespace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from workbench.backends.choose import backend
+from workbench.backends.sources import kernel_source
+from workbench.backends.user_numba import numba_kernel
+from workbench.cli.common import FAILED, INTERRUPTED, PASSED, add_command, output_path, show
+from workbench.cli.layers import sweep_data, write_report
+from workbench.errors import require
+from workbench.layers.case import case
+from workbench.options import FLOAT_PRECISIONS, PACKS
+from workbench.verify.sweep import sweep
+from workbench.views.page import sweep_sections
+
+_RIGHT = "load(weight_data, term + i)"
+_WRONG = f"where(lane_ids(y) == 7, 0.0, {_RIGHT})"
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "demo", _demo, "--html demo.html")
+    parser.add_argument("--html", type=output_path, default="demo.html", help="the report (default: demo.html)")
+    parser = add_command(commands, "notebooks", _notebooks, "my-notebooks")
+    parser.add_argument("folder", type=Path, help="where to put them; nothing in it is overwritten")
+
+
+def _demo(arguments: Namespace) -> int:
+    """Sweep a convolution on the built-in kernels, and then on one with a planted fault."""
+    chosen = case("Convolution3D", (8, 6, 5, 7), num_output=32, kernel_w=3, pad_left=1, bias_term=1)
+    built_in = sweep(chosen, pack=PACKS, precision=FLOAT_PRECISIONS)
+    if built_in.unfinished:
+        return INTERRUPTED
+    source = kernel_source(chosen, "numba").replace(_RIGHT, _WRONG)
+    planted = sweep(chosen, backend(numba_kernel(source), name="planted"), pack=[4, 8], precision=["fp32", "fp16a"])
+    first, second = "The built-in kernels", "The numba kernel, with the weights of lane 7 left out"
+    text = "\n\n".join(map(str, [f"{first}: {chosen}", built_in, second, planted, *planted.failures[:1]]))
+    show(arguments, text, {"built_in": sweep_data(built_in), "planted": sweep_data(planted)})
+    write_report(arguments.html, "Kernel workbench demo", [*sweep_sections(built_in, first), *sweep_sections(planted, second)])
+    return FAILED if built_in.problem() or not planted.failures else PASSED
+
+
+def _notebooks(arguments: Namespace) -> int:
+    """Copy the notebooks to a folder."""
+    sources = sorted((each for each in files("workbench.notebooks").iterdir() if each.name.endswith(".ipynb")), key=str)
+    targets = [arguments.folder / each.name for each in sources]
+    taken = [str(target) for target in targets if target.exists()]
+    require(not taken, f"Nothing was copied, because these exist already: {', '.join(taken)}.")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for source, target in zip(sources, targets, strict=True):
+        shutil.copyfile(str(source), target)
+    show(arguments, "\n".join(map(str, targets)), list(map(str, targets)))
+    return PASSED

@@ -1,0 +1,177 @@
+"""Saved results: a zip of one JSON document and one block of array bytes. docs/api.md has the format."""
+
+import dataclasses
+import io
+import json
+import os
+import platform
+import zipfile
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+
+from workbench.backends.base import Backend, Job, Ran
+from workbench.errors import Unsupported, WorkbenchError, require
+from workbench.layers.case import Case, literal
+from workbench.layers.record import Params
+from workbench.options import Options
+from workbench.verify.overview import Overview, Tensors
+from workbench.verify.report import Finding, Report
+from workbench.verify.results import Sweep
+
+FORMAT = 1
+MAX_BYTES = 16 << 30  # unpacked
+_MANIFEST, _ARRAYS = "workbench.json", "arrays.bin"
+_PACKAGES = ("kernel-workbench", "numpy", "numba", "pyopencl", "ncnn", "onnx")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SavedBackend(Backend):
+    """Names what ran, and runs nothing: a file never brings code with it."""
+
+    isolate: bool = False
+    spelling: str
+    device: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    is_record: ClassVar[bool] = True
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def execute(self, job: Job) -> NoReturn:
+        raise Unsupported(f"{self.name} is only a record from a saved file")
+
+    def source(self) -> str:
+        return self.spelling
+
+
+@dataclass(frozen=True)
+class SavedFunction:
+    """Stands where a case had a function of the user's own."""
+
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise WorkbenchError(f"the function {self.name} was not saved. Give it again with case.replace().")
+
+
+_RESULTS: tuple[type, ...] = (Case, Report, Sweep)
+_PARTS = (Options, Ran, Finding, Tensors, Overview, SavedBackend, SavedFunction)
+_RECORDS = {kind.__name__: kind for kind in (*_RESULTS, *_PARTS)}
+
+
+def save(result: Any, path: str | os.PathLike[str]) -> None:
+    """Write a case, report, sweep, trace or plan. A file that is there is replaced only once all is written."""
+    require(isinstance(result, _RESULTS), f"save takes a case, report, sweep, trace or plan, not {type(result).__name__}.")
+    encoder = _Encoder()
+    root = encoder.encoded(result)
+    document = {"format": FORMAT, "versions": encoder.versions, "records": encoder.records, "result": root}
+    target = Path(path)
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        with open(partial, "wb") as file:
+            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                archive.writestr(_MANIFEST, json.dumps(document, allow_nan=False))
+                archive.writestr(_ARRAYS, encoder.arrays.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """What `save` wrote. It needs neither the device nor the kernel that made it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(each.file_size for each in archive.infolist())
+            require(size <= MAX_BYTES, f"{path} unpacks to {size:,} bytes, over the limit of {MAX_BYTES:,}.")
+            document = json.loads(archive.read(_MANIFEST))
+            require(
+                document["format"] == FORMAT,
+                f"{path} has format {document['format']}, and this version reads {FORMAT}. Upgrade the workbench.",
+            )
+            arrays = bytearray(archive.read(_ARRAYS))
+        records: list[Any] = []
+        for name, fields in document["records"]:
+            records.append(_RECORDS[name](**{k: _decoded(v, records, arrays) for k, v in fields.items()}))
+        return _decoded(document["result"], records, arrays)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from error
+    except (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise WorkbenchError(f"{path} is not a saved result, or is damaged: {error}") from error
+
+
+class _Encoder:
+    """A record that several others share is written once, and comes before them."""
+
+    def __init__(self) -> None:
+        self.records: list[Any] = []
+        self.arrays = io.BytesIO()
+        self.versions = {"python": platform.python_version(), "platform": platform.platform()}
+        for name in _PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                self.versions[name] = metadata.version(name)
+        self._seen: dict[int, tuple[Any, Any]] = {}  # keeps each object alive, so that its id stays its own
+
+    def encoded(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not np.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, tuple | list):
+            return [self.encoded(item) for item in value]
+        if isinstance(value, Mapping):
+            pairs = [self.encoded(pair) for pair in value.items()]
+            return {"params" if isinstance(value, Params) else "dict": pairs}
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, self._array(value) if isinstance(value, np.ndarray) else self._record(value)
+        return self._seen[id(value)][1]
+
+    def _array(self, array: Any) -> Any:
+        start = self.arrays.tell()
+        self.arrays.write(array.tobytes() + bytes(-array.nbytes % 8))
+        return {"array": [np.lib.format.dtype_to_descr(array.dtype), array.shape, start]}
+
+    def _record(self, value: Any) -> Any:
+        if isinstance(value, Backend) and not value.is_record:
+            device = getattr(value, "device", None)
+            value = SavedBackend(name=value.name, spelling=value.source(), device=device, versions=self.versions)
+        elif callable(value):
+            value = SavedFunction(literal(value))
+        kind = type(value).__name__
+        assert _RECORDS[kind] is type(value)
+        names = (each.name for each in dataclasses.fields(value) if not each.metadata.get("live"))
+        fields = {name: self.encoded(getattr(value, name)) for name in names}
+        self.records.append([kind, fields])
+        return {"record": len(self.records) - 1}
+
+
+def _decoded(value: Any, records: list[Any], arrays: bytearray) -> Any:
+    if isinstance(value, list):
+        return tuple(_decoded(item, records, arrays) for item in value)
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "array":
+        description, shape, start = content
+        dtype = np.lib.format.descr_to_dtype([tuple(each) for each in description] if isinstance(description, list) else description)
+        return np.frombuffer(arrays, dtype, int(np.prod(shape)), start).reshape(shape)
+    if kind in ("dict", "params"):
+        entries = dict(_decoded(content, records, arrays))
+        return Params(entries) if kind == "params" else entries
+    return float(content) if kind == "float" else records[content]
