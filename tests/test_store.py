@@ -67,7 +67,9 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 )
 def test_a_strange_file_is_refused(tmp_path, change, words):
     with zipfile.ZipFile(tmp_path / "it.wb", "w") as archive:
-        archive.writestr("workbench.json", json.dumps({"format": 1, "records": [], "result": None} | change))
+        archive.writestr(
+            "workbench.json", json.dumps({"format": 1, "records": [], "result": None} | change)
+        )
         archive.writestr("arrays.bin", bytes(8))
     with pytest.raises(wb.WorkbenchError, match=words):
         wb.load(tmp_path / "it.wb")
@@ -84,9 +86,17 @@ def test_a_missing_or_cut_file_is_named(tmp_path):
 def test_format_1_still_opens():
     """These files must never be written again."""
     case, report, sweep = (wb.load(FIXTURES / f"{name}.wb") for name in ("case", "report", "sweep"))
-    assert (case.layer, case.params["num_output"], case.weights["weight_data"].shape) == ("Convolution", 8, (8, 2, 3, 3))
+    assert (case.layer, case.params["num_output"], case.weights["weight_data"].shape) == (
+        "Convolution",
+        8,
+        (8, 2, 3, 3),
+    )
     assert wb.check(case, "reference").verdict == "pass"
-    assert (report.verdict, report.findings[0].kind, report.ran.precision) == ("fail", "lane", "fp16s")
+    assert (report.verdict, report.findings[0].kind, report.ran.precision) == (
+        "fail",
+        "lane",
+        "fp16s",
+    )
     assert not report.actual[0][3].any() and report.expected[0][3].all()
     assert [each.verdict for each in sweep] == ["pass", "pass", "fail", "fail"]
     for result in (report, sweep, sweep[0]):

@@ -17,6 +17,7 @@ from workbench.models.plan import plan, save_model
 from workbench.models.run import run_model
 from workbench.models.tracing import trace
 from workbench.options import Options
+from workbench.store import load, save
 from workbench.tensors.convert import convert_layout
 from workbench.tensors.formats import round_to
 from workbench.tensors.mat import Mat
@@ -54,6 +55,7 @@ __all__ = [
     "judge",
     "kernel_source",
     "layer_names",
+    "load",
     "load_ipython_extension",
     "load_model",
     "numba_kernel",
@@ -63,6 +65,7 @@ __all__ = [
     "round_to",
     "run",
     "run_model",
+    "save",
     "save_model",
     "shrink",
     "sweep",

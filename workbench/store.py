@@ -20,6 +20,8 @@ from workbench.backends.base import Backend, Job, Ran
 from workbench.errors import Unsupported, WorkbenchError, require
 from workbench.layers.case import Case, literal
 from workbench.layers.record import Params
+from workbench.models.plan import Plan
+from workbench.models.trace import Maps, Row, Trace
 from workbench.options import Options
 from workbench.verify.overview import Overview, Tensors
 from workbench.verify.report import Finding, Report
@@ -61,20 +63,30 @@ class SavedFunction:
         return self.name
 
     def __call__(self, *arguments: Any) -> NoReturn:
-        raise WorkbenchError(f"the function {self.name} was not saved. Give it again with case.replace().")
+        raise WorkbenchError(
+            f"the function {self.name} was not saved. Give it again with case.replace()."
+        )
 
 
-_RESULTS: tuple[type, ...] = (Case, Report, Sweep)
-_PARTS = (Options, Ran, Finding, Tensors, Overview, SavedBackend, SavedFunction)
+_RESULTS: tuple[type, ...] = (Case, Report, Sweep, Trace, Plan)
+_PARTS = (Options, Ran, Finding, Tensors, Overview, Row, Maps, SavedBackend, SavedFunction)
 _RECORDS = {kind.__name__: kind for kind in (*_RESULTS, *_PARTS)}
 
 
 def save(result: Any, path: str | os.PathLike[str]) -> None:
-    """Write a case, report, sweep, trace or plan. A file that is there is replaced only once all is written."""
-    require(isinstance(result, _RESULTS), f"save takes a case, report, sweep, trace or plan, not {type(result).__name__}.")
+    """Write a case, report, sweep, trace or plan. An old file is replaced only by a whole new one."""
+    require(
+        isinstance(result, _RESULTS),
+        f"save takes a case, report, sweep, trace or plan, not {type(result).__name__}.",
+    )
     encoder = _Encoder()
     root = encoder.encoded(result)
-    document = {"format": FORMAT, "versions": encoder.versions, "records": encoder.records, "result": root}
+    document = {
+        "format": FORMAT,
+        "versions": encoder.versions,
+        "records": encoder.records,
+        "result": root,
+    }
     target = Path(path)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
@@ -97,20 +109,34 @@ def load(path: str | os.PathLike[str]) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(each.file_size for each in archive.infolist())
-            require(size <= MAX_BYTES, f"{path} unpacks to {size:,} bytes, over the limit of {MAX_BYTES:,}.")
+            require(
+                size <= MAX_BYTES,
+                f"{path} unpacks to {size:,} bytes, over the limit of {MAX_BYTES:,}.",
+            )
             document = json.loads(archive.read(_MANIFEST))
             require(
                 document["format"] == FORMAT,
-                f"{path} has format {document['format']}, and this version reads {FORMAT}. Upgrade the workbench.",
+                f"{path} has format {document['format']}, and this version reads {FORMAT}."
+                " Upgrade the workbench.",
             )
             arrays = bytearray(archive.read(_ARRAYS))
         records: list[Any] = []
         for name, fields in document["records"]:
-            records.append(_RECORDS[name](**{k: _decoded(v, records, arrays) for k, v in fields.items()}))
+            records.append(
+                _RECORDS[name](**{k: _decoded(v, records, arrays) for k, v in fields.items()})
+            )
         return _decoded(document["result"], records, arrays)
     except OSError as error:
         raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from error
-    except (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        LookupError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise WorkbenchError(f"{path} is not a saved result, or is damaged: {error}") from error
 
 
@@ -124,7 +150,9 @@ class _Encoder:
         for name in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 self.versions[name] = metadata.version(name)
-        self._seen: dict[int, tuple[Any, Any]] = {}  # keeps each object alive, so that its id stays its own
+        self._seen: dict[
+            int, tuple[Any, Any]
+        ] = {}  # keeps each object alive, so that its id stays its own
 
     def encoded(self, value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -139,7 +167,10 @@ class _Encoder:
             pairs = [self.encoded(pair) for pair in value.items()]
             return {"params" if isinstance(value, Params) else "dict": pairs}
         if id(value) not in self._seen:
-            self._seen[id(value)] = value, self._array(value) if isinstance(value, np.ndarray) else self._record(value)
+            self._seen[id(value)] = (
+                value,
+                self._array(value) if isinstance(value, np.ndarray) else self._record(value),
+            )
         return self._seen[id(value)][1]
 
     def _array(self, array: Any) -> Any:
@@ -150,11 +181,13 @@ class _Encoder:
     def _record(self, value: Any) -> Any:
         if isinstance(value, Backend) and not value.is_record:
             device = getattr(value, "device", None)
-            value = SavedBackend(name=value.name, spelling=value.source(), device=device, versions=self.versions)
+            value = SavedBackend(
+                name=value.name, spelling=value.source(), device=device, versions=self.versions
+            )
         elif callable(value):
             value = SavedFunction(literal(value))
         kind = type(value).__name__
-        assert _RECORDS[kind] is type(value)
+        assert _RECORDS[kind] is type(value) and dataclasses.is_dataclass(value)
         names = (each.name for each in dataclasses.fields(value) if not each.metadata.get("live"))
         fields = {name: self.encoded(getattr(value, name)) for name in names}
         self.records.append([kind, fields])
@@ -169,7 +202,9 @@ def _decoded(value: Any, records: list[Any], arrays: bytearray) -> Any:
     ((kind, content),) = value.items()
     if kind == "array":
         description, shape, start = content
-        dtype = np.lib.format.descr_to_dtype([tuple(each) for each in description] if isinstance(description, list) else description)
+        dtype = np.lib.format.descr_to_dtype(
+            [tuple(each) for each in description] if isinstance(description, list) else description
+        )
         return np.frombuffer(arrays, dtype, int(np.prod(shape)), start).reshape(shape)
     if kind in ("dict", "params"):
         entries = dict(_decoded(content, records, arrays))

@@ -13,7 +13,10 @@ TANH = wb.case("TanH", (8, 3, 5))
 
 @pytest.mark.parametrize("layer", ["Convolution", "Softmax", "Scale"])
 def test_built_in_source_is_a_working_start(layer, opencl):
-    kernels = [wb.opencl_kernel(wb.kernel_source(layer)), wb.numba_kernel(wb.kernel_source(layer, "numba"))]
+    kernels = [
+        wb.opencl_kernel(wb.kernel_source(layer)),
+        wb.numba_kernel(wb.kernel_source(layer, "numba")),
+    ]
     for report in wb.sweep(wb.cases(layer)[0], kernels, pack=16):
         assert report.verdict == "pass", report
 
@@ -55,7 +58,15 @@ def foreign(taps):
             "filter": padded(k.weights["weight_data"].transpose(2, 3, 1, 0)),
             "bias": padded(k.weights["bias_data"]),
         },
-        args=lambda k: [(k.x.w, k.x.h), k.y.blocks, k.y, k.x, k.weights["filter"], k.weights["bias"], k.x.c],
+        args=lambda k: [
+            (k.x.w, k.x.h),
+            k.y.blocks,
+            k.y,
+            k.x,
+            k.weights["filter"],
+            k.weights["bias"],
+            k.x.c,
+        ],
         global_size=lambda k: (-(-k.y.w // 4) * 4, k.y.h, k.y.blocks),
         local_size=(4, 1, 1),
         build_options=[f"-DTAPS={taps}"],
@@ -80,9 +91,13 @@ def test_an_operator_of_ones_own(opencl):
         const int i = get_global_id(1) * y_shape.cstep + get_global_id(0);
         store(y, i, load(x, i) * sin(load(x1, i)) * p.gain);
     }"""
-    case = wb.case("Gate", (8, 3, 5), (8, 3, 5), gain=2.0, reference=lambda a, b, gain: a * np.sin(b) * gain)
+    case = wb.case(
+        "Gate", (8, 3, 5), (8, 3, 5), gain=2.0, reference=lambda a, b, gain: a * np.sin(b) * gain
+    )
     assert wb.check(case, wb.opencl_kernel(source), pack=4, precision="fp16s").verdict == "pass"
-    assert wb.check(case, wb.opencl_kernel(source.replace("sin", "tanh")), pack=4, precision="fp16s").failed
+    assert wb.check(
+        case, wb.opencl_kernel(source.replace("sin", "tanh")), pack=4, precision="fp16s"
+    ).failed
 
 
 def test_a_compile_error_has_the_users_line_number(opencl):
@@ -94,13 +109,17 @@ def test_a_compile_error_has_the_users_line_number(opencl):
 
 
 def test_printf_comes_back(opencl):
-    source = wb.kernel_source("TanH").replace("store(y", 'if (position + block == 0) printf("c=%d\\n", x_shape.c); store(y')
+    source = wb.kernel_source("TanH").replace(
+        "store(y", 'if (position + block == 0) printf("c=%d\\n", x_shape.c); store(y'
+    )
     assert wb.check(TANH, wb.opencl_kernel(source)).log == "c=8\n"
 
 
 def test_an_endless_kernel_is_stopped(opencl):
     source = "kernel void f(volatile global float *y) { while (y[0] != 1) y[0] = 2; }"
-    kernel = wb.backend(wb.opencl_kernel(source, args=lambda k: [k.y]), timeout=1, device="Portable")
+    kernel = wb.backend(
+        wb.opencl_kernel(source, args=lambda k: [k.y]), timeout=1, device="Portable"
+    )
     assert "out of time" in wb.check(TANH, kernel).findings[0].message
 
 
@@ -127,7 +146,9 @@ def test_a_numba_kernel_on_plain_arrays_follows_its_helpers():
 
 
 def test_a_numba_typing_error_is_a_crash():
-    report = wb.check(TANH, wb.numba_kernel("def f(y):\n    y[0] = missing\n", args=lambda k: [k.y]))
+    report = wb.check(
+        TANH, wb.numba_kernel("def f(y):\n    y[0] = missing\n", args=lambda k: [k.y])
+    )
     assert (report.verdict, "missing" in report.log) == ("crash", True)
 
 
@@ -136,20 +157,32 @@ def test_the_magic_checks_the_cell_as_it_is_now(opencl):
     wb.load_ipython_extension(shell)
     source = wb.kernel_source("TanH")
     cells = (source.replace("tanh(a)", "sin(a)"), source)
-    assert [shell.run_cell_magic("opencl", "mine case, pack=4", cell).verdict for cell in cells] == ["fail", "pass"]
+    assert [
+        shell.run_cell_magic("opencl", "mine case, pack=4", cell).verdict for cell in cells
+    ] == ["fail", "pass"]
     assert wb.check(TANH, shell.user_ns["mine"], pack=4).verdict == "pass"
     assert "kernel.cl:2:" in shell.run_cell_magic("opencl", "mine case", "oops").log
 
 
-needs_oclgrind = pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
+needs_oclgrind = pytest.mark.skipif(
+    not shutil.which("oclgrind"), reason="Oclgrind is not installed"
+)
 
 
 @needs_oclgrind
 @pytest.mark.parametrize(
     ("old", "new", "kind"),
     [
-        ("block * x_shape.cstep + position", "block * x_shape.cstep + position + 9", "out_of_bounds"),
-        ("block * y_shape.cstep + position", "block * y_shape.cstep + position / 2", "nondeterministic"),
+        (
+            "block * x_shape.cstep + position",
+            "block * x_shape.cstep + position + 9",
+            "out_of_bounds",
+        ),
+        (
+            "block * y_shape.cstep + position",
+            "block * y_shape.cstep + position / 2",
+            "nondeterministic",
+        ),
     ],
 )
 def test_oclgrind_gives_the_source_line(old, new, kind):

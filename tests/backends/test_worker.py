@@ -98,7 +98,9 @@ try:
 except KeyboardInterrupt:
     print(psutil.pid_exists(worker), wb.check(case, lambda c, o: c.inputs[0].clip(0)).verdict)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
+    )
     assert done.stdout == "False pass\n", done.stderr
 
 
@@ -111,7 +113,9 @@ def spin(case, options):
     while True: pass
 wb.check(case, wb.backend(spin, timeout=1000))
 """
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as parent:
         worker = int(parent.stdout.readline())
         time.sleep(0.3)
         parent.kill()

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from workbench.backends.base import Job
+from workbench.backends.run import Run
 from workbench.layers.placement import place
 from workbench.options import FLOAT_PRECISIONS, PACKS
 
@@ -29,7 +31,12 @@ def test_a_tensor_takes_the_widest_pack_that_divides_it():
 
 @pytest.mark.parametrize(
     "options",
-    [{"shape_hint": True}, {"pack_inputs": False}, {"cast_inputs": False}, {"rounding": "truncate"}],
+    [
+        {"shape_hint": True},
+        {"pack_inputs": False},
+        {"cast_inputs": False},
+        {"rounding": "truncate"},
+    ],
     ids=str,
 )
 def test_the_harness_flags(kernels, options):
@@ -39,16 +46,24 @@ def test_the_harness_flags(kernels, options):
     assert x.dtype == ("float32" if "cast_inputs" in options else "float16")
 
 
-@pytest.mark.parametrize("layer", ["Convolution", "ConvolutionDepthWise", "Pooling", "Softmax", "Sigmoid", "Scale"])
+@pytest.mark.parametrize(
+    "layer", ["Convolution", "ConvolutionDepthWise", "Pooling", "Softmax", "Sigmoid", "Scale"]
+)
 def test_padded_channels(layer, kernels):
-    case = next(case for case in wb.cases(layer) if case.output_shapes[0][0] > 8 and case.output_shapes[0][0] % 8)
+    case = next(
+        case
+        for case in wb.cases(layer)
+        if case.output_shapes[0][0] > 8 and case.output_shapes[0][0] % 8
+    )
     report = wb.check(case, kernels, pack=8, precision="fp16a", pad_channels=True)
     assert (report.verdict, report.ran.pack) == ("pass", 8), report
 
 
 def test_padding_lanes_must_stay_zero(opencl):
     source = wb.kernel_source("Sigmoid").replace("store(y,", "float32_store(y,")
-    report = wb.check(wb.case("Sigmoid", (3, 2, 2)), wb.opencl_kernel(source), pack=4, pad_channels=True)
+    report = wb.check(
+        wb.case("Sigmoid", (3, 2, 2)), wb.opencl_kernel(source), pack=4, pad_channels=True
+    )
     assert report.verdict == "fail"
     assert "padding lanes" in report.findings[0].message
 
@@ -89,7 +104,9 @@ def test_ncnns_rule():
     assert passes(0, 0.0009) and not passes(0, 0.0011)
     assert passes(1000, 1000.9) and not passes(1000, 1001.1)
     assert passes(np.nan, np.nan) and not passes(1, np.nan) and not passes(1, np.inf)
-    assert passes(-127, -128, "int8") and not passes(-128, -127, "int8") and not passes(5, 6, "int8")
+    assert (
+        passes(-127, -128, "int8") and not passes(-128, -127, "int8") and not passes(5, 6, "int8")
+    )
     assert wb.compare(np.ones((2, 3)), np.ones((3, 2))).findings[0].kind == "shape"
     assert wb.compare([], []).findings[0].kind == "inconclusive"
 
@@ -102,3 +119,11 @@ def test_without_opencl_cells_are_skipped_with_advice():
     text = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "1 skip, 1 pass" in text
     assert "pocl" in text
+
+
+def test_several_inputs_and_outputs_and_in_place_layers(kernels):
+    sliced = wb.case("Slice", (8, 3, 5), slices=(4, -233))
+    assert [y.shape for y in wb.run(sliced, kernels, pack=4)] == [(4, 3, 5)] * 2
+    assert wb.check(wb.case("Concat", (4, 3), (8, 3)), kernels, pack=4).verdict == "pass"
+    run = Run(Job(SCALE, wb.Options(), place(SCALE, wb.Options())))
+    assert run.x is run.y

@@ -22,9 +22,20 @@ RELU = wb.case("ReLU", (4,))
         (lambda: wb.case("Convolution", (3, 5, 5), **CONV, kernal_h=1), "'kernal_h'.*'kernel_h'"),
         (lambda: wb.case("Convolution", (3, 5, 5), **CONV, stride_w=1.5), "stride_w=1.5"),
         (lambda: wb.case("Convolution", (3, 5, 5), **CONV, weight_data_size=9), "need 108"),
-        (lambda: wb.case("Convolution", (3, 5, 5), **CONV, activation_type=3), "2 activation_params"),
-        (lambda: wb.case("Convolution", (3, 5, 5), **CONV, weights={"weight_data": np.ones((3, 4, 3, 3))}), r"must be \(4, 3, 3, 3\)"),
-        (lambda: wb.case("Convolution", (3, 5, 5), **CONV, weights={"bias_data": np.ones(4)}), "bias_data"),
+        (
+            lambda: wb.case("Convolution", (3, 5, 5), **CONV, activation_type=3),
+            "2 activation_params",
+        ),
+        (
+            lambda: wb.case(
+                "Convolution", (3, 5, 5), **CONV, weights={"weight_data": np.ones((3, 4, 3, 3))}
+            ),
+            r"must be \(4, 3, 3, 3\)",
+        ),
+        (
+            lambda: wb.case("Convolution", (3, 5, 5), **CONV, weights={"bias_data": np.ones(4)}),
+            "bias_data",
+        ),
         (lambda: wb.case("ReLU"), "takes 1 input"),
         (lambda: wb.case("ReLU", (3, 0)), "1 or more"),
         (lambda: wb.case("ReLU", np.zeros((0, 3))), "1 or more"),
@@ -76,7 +87,15 @@ def test_any_kind_of_array_makes_the_same_case():
     x = np.arange(12.0).reshape(3, 4) - 5
     frozen = x.copy()
     frozen.flags.writeable = False
-    for given in (x, x.tolist(), np.asfortranarray(x), frozen, x.astype(">f4"), x.astype(int), TorchLike(x)):
+    for given in (
+        x,
+        x.tolist(),
+        np.asfortranarray(x),
+        frozen,
+        x.astype(">f4"),
+        x.astype(int),
+        TorchLike(x),
+    ):
         np.testing.assert_array_equal(wb.run(wb.case("ReLU", given), "reference")[0], x.clip(0))
 
 

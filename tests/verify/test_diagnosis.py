@@ -12,7 +12,9 @@ FIRST_OF_EACH_KIND = {fault.kind: fault.name for fault in reversed(FAULTS)}
 @pytest.mark.parametrize(
     "fault",
     [
-        pytest.param(f, id=f.name, marks=() if FIRST_OF_EACH_KIND[f.kind] == f.name else pytest.mark.full)
+        pytest.param(
+            f, id=f.name, marks=() if FIRST_OF_EACH_KIND[f.kind] == f.name else pytest.mark.full
+        )
         for f in FAULTS
     ],
 )
@@ -56,7 +58,9 @@ OUTPUT_FAULTS = [
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16s", "fp16a", "bf16s"])
-@pytest.mark.parametrize(("kind", "words", "fault"), OUTPUT_FAULTS, ids=[each[1] for each in OUTPUT_FAULTS])
+@pytest.mark.parametrize(
+    ("kind", "words", "fault"), OUTPUT_FAULTS, ids=[each[1] for each in OUTPUT_FAULTS]
+)
 def test_faults_in_a_python_kernel(kind, words, fault, precision):
     case = wb.case("Convolution", (4, 9, 10), num_output=32, kernel_w=3, pad_left=1, bias_term=1)
     kernel = wb.backend(lambda c, o: fault(wb.run(c, "reference", **vars(o))[0]), isolate=False)
@@ -81,9 +85,14 @@ def test_a_sweep_says_what_failures_depend_on():
             return np.tanh(case.inputs[0]) + condition(case, options)
 
         cases = [wb.case("TanH", (c, 3, w)) for c in (3, 4, 6, 8) for w in (4, 5)]
-        return wb.sweep(cases, wb.backend(kernel, isolate=False), pack=[1, 4, 8, 16], threads=[1, 2]).dependence
+        return wb.sweep(
+            cases, wb.backend(kernel, isolate=False), pack=[1, 4, 8, 16], threads=[1, 2]
+        ).dependence
 
     assert fails_if(lambda c, o: o.pack >= 8) == "It fails only at pack 8 and 16."
     assert fails_if(lambda c, o: o.threads == 2) == "It fails only with 2 threads."
-    assert fails_if(lambda c, o: len(c.inputs[0]) % 4) == "It fails only when the input's c mod 4 is not 0."
+    assert (
+        fails_if(lambda c, o: len(c.inputs[0]) % 4)
+        == "It fails only when the input's c mod 4 is not 0."
+    )
     assert fails_if(lambda c, o: 0) == ""

@@ -5,7 +5,9 @@ import pytest
 
 import workbench as wb
 
-BIG = wb.case("Convolution", (12, 11, 13), num_output=32, kernel_w=3, pad_left=1, bias_term=1, seed=5)
+BIG = wb.case(
+    "Convolution", (12, 11, 13), num_output=32, kernel_w=3, pad_left=1, bias_term=1, seed=5
+)
 
 
 def last_lane(case, options):
@@ -16,8 +18,10 @@ def last_lane(case, options):
 
 
 def test_shrinking_keeps_the_kind_and_drops_the_rest():
-    report = wb.check(BIG, wb.backend(last_lane, isolate=False), pack=16, precision="fp16s", shape_hint=True)
-    small = wb.shrink(report)
+    report = wb.check(
+        BIG, wb.backend(last_lane, isolate=False), pack=16, precision="fp16s", shape_hint=True
+    )
+    small = wb.shrink(report, seconds=600)
     assert (small.verdict, small.findings[0].kind) == ("fail", "lane")
     assert small.options == wb.Options(pack=8)
     assert small.case.output_shapes[0][0] <= 16
@@ -45,22 +49,32 @@ def test_there_must_be_something_to_shrink():
         wb.shrink(wb.judge(BIG, np.zeros(BIG.output_shapes[0])))
 
 
-@pytest.mark.parametrize("case", [BIG, wb.case("ReLU", np.ones((8, 100))), wb.case("ReLU", [0.1, np.inf] * 4)])
+@pytest.mark.parametrize(
+    "case", [BIG, wb.case("ReLU", np.ones((8, 100))), wb.case("ReLU", [0.1, np.inf] * 4)]
+)
 def test_the_replay_line_replays(case):
-    report = wb.check(case, wb.backend(last_lane, isolate=False), pack=8, precision="bf16s", memory=None)
+    report = wb.check(
+        case, wb.backend(last_lane, isolate=False), pack=8, precision="bf16s", memory=None
+    )
     again = eval(report.replay, {"wb": wb, "np": np, "report": report})
     assert str(again) == str(report)
 
 
 def run_written(report, tmp_path):
     report.to_test(tmp_path / "test_it.py")
-    (test,) = (f for name, f in runpy.run_path(str(tmp_path / "test_it.py")).items() if name.startswith("test_"))
+    (test,) = (
+        f
+        for name, f in runpy.run_path(str(tmp_path / "test_it.py")).items()
+        if name.startswith("test_")
+    )
     test()
 
 
 def test_a_failure_becomes_a_test_that_fails(tmp_path):
     offset = 1
-    report = wb.check(wb.case("ReLU", np.ones((8, 100))), lambda case, options: case.inputs[0] + offset)
+    report = wb.check(
+        wb.case("ReLU", np.ones((8, 100))), lambda case, options: case.inputs[0] + offset
+    )
     with pytest.raises(AssertionError, match="FAIL  ReLU"):
         run_written(report, tmp_path)
     with pytest.raises(wb.WorkbenchError, match="exists already"):

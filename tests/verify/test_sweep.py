@@ -72,11 +72,15 @@ def test_diff_lists_the_changed_verdicts():
 
 def test_assert_layer_covers_every_pack_precision_and_hint():
     ran = [each for each in wb.assert_layer(CASE, "reference") if each.verdict != "skip"]
-    assert len({(r.options.pack, r.options.precision, r.options.shape_hint) for r in ran}) == 4 * 5 * 2
+    assert (
+        len({(r.options.pack, r.options.precision, r.options.shape_hint) for r in ran}) == 4 * 5 * 2
+    )
 
 
 def test_assert_layer_names_the_failure():
-    with pytest.raises(AssertionError, match=r"(?s)fails only at pack 4, 8 and 16.*replay: wb.check"):
+    with pytest.raises(
+        AssertionError, match=r"(?s)fails only at pack 4, 8 and 16.*replay: wb.check"
+    ):
         wb.assert_layer(CASE, WRONG, precision="fp32")
 
 
@@ -124,7 +128,9 @@ def test_a_dask_cluster_loses_nothing_when_a_worker_is_killed(tmp_path):
         return wrong_when_packed(case, options)
 
     kernels = [wb.backend(dies_once, isolate=False), wrong_when_packed]
-    cluster = distributed.LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    cluster = distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    )
     with cluster, distributed.Client(cluster) as client:
         sweep = wb.sweep(CASES, kernels, pack=[1, 4], executor=client.get_executor())
     assert killed.exists()

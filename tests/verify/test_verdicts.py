@@ -24,7 +24,9 @@ def with_weights(case, options, name, change):
 FAULTS = {
     "halved": lambda case, options: reference(case, options) / 2,
     "5% high": lambda case, options: reference(case, options) * 1.05,
-    "dropped term": lambda *call: with_weights(*call, "weight_data", lambda w: w[:, -1, 1, 2].fill(0)),
+    "dropped term": lambda *call: with_weights(
+        *call, "weight_data", lambda w: w[:, -1, 1, 2].fill(0)
+    ),
     "no bias": lambda *call: with_weights(*call, "bias_data", lambda b: b.fill(0)),
 }
 KINDS = {"halved": "scale", "5% high": "scale", "dropped term": "term", "no bias": "term"}
@@ -122,7 +124,10 @@ def test_a_truncating_store_is_a_warning_unless_declared():
 def test_an_answer_that_does_not_fit_is_a_warning():
     case = wb.case("Scale", np.full((1, 4), 300.0), weights={"scale_data": [300.0]})
     for stored in (np.inf, 65504):
-        assert kinds(wb.judge(case, np.full((1, 4), stored), precision="fp16s"))[:2] == ("warn", "overflow")
+        assert kinds(wb.judge(case, np.full((1, 4), stored), precision="fp16s"))[:2] == (
+            "warn",
+            "overflow",
+        )
     assert wb.judge(case, np.zeros((1, 4)), precision="fp16s").verdict == "fail"
     assert wb.judge(case, np.full((1, 4), -np.inf), precision="fp16s").verdict == "fail"
 
@@ -159,7 +164,10 @@ def test_a_wrong_shape_or_count_fails():
 
 
 def test_the_cost_of_rounding_the_inputs_is_reported_beside_the_verdict():
-    costs = [wb.check(convolution(8), "reference", precision=p).input_rounding for p in ("fp32", "fp16s", "bf16s")]
+    costs = [
+        wb.check(convolution(8), "reference", precision=p).input_rounding
+        for p in ("fp32", "fp16s", "bf16s")
+    ]
     assert costs[0] == 0
     assert 1e-4 < costs[1] < 1e-3 < costs[2] < 1e-2
 
@@ -172,5 +180,7 @@ def test_a_users_reference_gets_an_estimated_allowance():
     right = wb.check(case, here(lambda case, options: cumulative(case.inputs[0])))
     assert not right.failed
     assert "estimated" in str(right)
-    assert wb.check(case, here(lambda case, options: np.cumsum(case.inputs[0], -1))).verdict == "fail"
+    assert (
+        wb.check(case, here(lambda case, options: np.cumsum(case.inputs[0], -1))).verdict == "fail"
+    )
     assert wb.check(case, "numba").verdict == "skip"

@@ -12,7 +12,9 @@ from contextlib import contextmanager
 import nbformat
 import pytest
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+CHROMIUM = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium or Chrome on PATH")
 
 CELL = """
@@ -34,7 +36,10 @@ def notebook_page(folder, source):
     from playwright.sync_api import sync_playwright
 
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)], metadata=kernel), folder / "it.ipynb")
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)], metadata=kernel),
+        folder / "it.ipynb",
+    )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     token = secrets.token_hex()
@@ -50,7 +55,12 @@ def notebook_page(folder, source):
         *(["--allow-root"] if os.geteuid() == 0 else []),
     ]
     settings = {f"JUPYTERLAB_{name}_DIR": str(folder / name) for name in ("SETTINGS", "WORKSPACES")}
-    lab = subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], cwd=folder, env=os.environ | settings, stderr=subprocess.DEVNULL)
+    lab = subprocess.Popen(
+        [sys.executable, "-m", "jupyterlab", *flags],
+        cwd=folder,
+        env=os.environ | settings,
+        stderr=subprocess.DEVNULL,
+    )
     try:
         for _ in range(600):
             with socket.socket() as probe:
@@ -58,10 +68,14 @@ def notebook_page(folder, source):
                     break
             time.sleep(0.2)
         with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(viewport={"width": 1500, "height": 1450})
+            page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(
+                viewport={"width": 1500, "height": 1450}
+            )
             page.set_default_timeout(120_000)
             page.goto(f"http://127.0.0.1:{port}/lab/tree/it.ipynb?token={token}")
-            page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'")
+            page.wait_for_function(
+                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+            )
             page.evaluate("void window.jupyterapp.commands.execute('notebook:run-all-cells')")
             yield page
     finally:
@@ -87,7 +101,9 @@ def test_the_explorer_in_jupyterlab(tmp_path):
         expect(report).to_contain_text("PASS")
         changes_to("FAIL", lambda: output.get_by_label("pack", exact=True).select_option(label="8"))
         expect(report).to_contain_text("c mod 8 = 7")
-        changes_to("pack 8, bf16s", lambda: output.get_by_label("precision").select_option(label="bf16s"))
+        changes_to(
+            "pack 8, bf16s", lambda: output.get_by_label("precision").select_option(label="bf16s")
+        )
         changes_to("PASS", output.get_by_title("pack 4, fp16a").click)
         box = picture.bounding_box()
         picture.hover(position={"x": box["width"] * 0.5, "y": box["height"] * 0.5})

@@ -27,12 +27,19 @@ def test_rounding_is_blue_and_a_fault_is_not():
 
 @pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 def test_special_values_have_colours_of_their_own(value, name):
-    np.testing.assert_allclose(tiles(wb.heatmap(spoilt(value)))[5, 2], to_rgba(SPECIAL_COLOURS[name]))
+    np.testing.assert_allclose(
+        tiles(wb.heatmap(spoilt(value)))[5, 2], to_rgba(SPECIAL_COLOURS[name])
+    )
 
 
-@pytest.mark.parametrize(("shape", "metric"), list(zip([(1,), (300,), (5, 99), (3, 1, 70), (2, 3, 4, 5)], METRICS, strict=True)))
+@pytest.mark.parametrize(
+    ("shape", "metric"),
+    list(zip([(1,), (300,), (5, 99), (3, 1, 70), (2, 3, 4, 5)], METRICS, strict=True)),
+)
 def test_every_rank_and_metric_draws_with_labels(shape, metric):
-    report = wb.check(wb.case("TanH", shape, data="special"), "reference", pack=4, precision="fp16s")
+    report = wb.check(
+        wb.case("TanH", shape, data="special"), "reference", pack=4, precision="fp16s"
+    )
     figure = wb.heatmap(report, metric=metric)
     assert figure.png().startswith(b"\x89PNG")
     assert all(axes.get_xlabel() and axes.get_ylabel() for axes in figure.axes[:4])
@@ -55,7 +62,9 @@ def test_a_sweep_plots_error_against_time():
 def test_names_stay_text(tmp_path):
     name = "<script>$x^$</script>"
     case = wb.case(name, (4,), reference=np.sin)
-    sweep = wb.sweep(case, wb.backend(lambda case, options: case.inputs[0], name=name, isolate=False))
+    sweep = wb.sweep(
+        case, wb.backend(lambda case, options: case.inputs[0], name=name, isolate=False)
+    )
     write_page(tmp_path / "page.html", name, sweep_sections(sweep, name))
     for text in ((tmp_path / "page.html").read_text(), sweep._repr_html_(), sweep[0]._repr_html_()):
         assert "<script>" not in text
@@ -73,9 +82,17 @@ def explorer():
 
 def test_a_cell_opens_its_heatmap(explorer):
     before = explorer.view.image.value
-    assert [explorer.cells[pack, "fp32"].description for pack in (1, 4, 8)] == ["pass", "pass", "fail"]
+    assert [explorer.cells[pack, "fp32"].description for pack in (1, 4, 8)] == [
+        "pass",
+        "pass",
+        "fail",
+    ]
     explorer.cells[8, "bf16s"].click()
-    assert (explorer.pack.value, explorer.precision.value, explorer.report.verdict) == (8, "bf16s", "fail")
+    assert (explorer.pack.value, explorer.precision.value, explorer.report.verdict) == (
+        8,
+        "bf16s",
+        "fail",
+    )
     assert explorer.view.image.value != before
 
 
@@ -84,10 +101,15 @@ def test_the_controls_make_a_new_case(explorer):
     explorer.shape.value = "4x6x6"
     explorer.params.value = "kernel_w=2, stride_w=2"
     explorer.data.value = "ramp"
-    assert repr(explorer.report.case) == 'wb.case("Pooling", (4, 6, 6), kernel_w=2, stride_w=2, data="ramp")'
+    assert (
+        repr(explorer.report.case)
+        == 'wb.case("Pooling", (4, 6, 6), kernel_w=2, stride_w=2, data="ramp")'
+    )
 
 
-@pytest.mark.parametrize(("control", "text"), [("shape", "8, <b>"), ("params", "slope=1"), ("params", "print(1)")])
+@pytest.mark.parametrize(
+    ("control", "text"), [("shape", "8, <b>"), ("params", "slope=1"), ("params", "print(1)")]
+)
 def test_a_bad_value_shows_a_message_and_keeps_the_picture(explorer, control, text):
     before = explorer.view.image.value
     getattr(explorer, control).value = text

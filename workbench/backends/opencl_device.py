@@ -68,7 +68,7 @@ def _opened(name: str) -> "Device":
 class Device:
     def __init__(self, name: str, device: Any) -> None:
         cl = pyopencl()
-        self.name, self.device = name, device
+        self.name, self.device = f"{name}, driver {device.driver_version}", device
         self.context = cl.Context([device])
         self.queue = cl.CommandQueue(
             self.context, properties=cl.command_queue_properties.PROFILING_ENABLE

@@ -27,6 +27,9 @@ _BUILD_SECONDS = 600  # on top of a kernel's own time limit
 _LONGEST_LOG = 1 << 16  # bytes
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
+# loky would take compiled kernels for a leak, and replace a worker that has grown by 300 MB.
+KEEP_WARM = {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
+
 _in_worker = False
 _modified: dict[str, int] = {}  # in the worker: when each of the user's modules was last saved
 _seen: set[str] = set()
@@ -68,7 +71,7 @@ def guarded_call(function: Callable[..., Outcome], *arguments: Any) -> Outcome:
 
 class Worker:
     def __init__(self, environment: dict[str, str] | None = None) -> None:
-        self._environment = environment or {}
+        self._environment = KEEP_WARM | (environment or {})
         self._lock = threading.RLock()
         self._pool: Any = None
         self._log: Any = None
@@ -81,7 +84,7 @@ class Worker:
 
         with self._lock:
             try:
-                if self._pool is None or not self._is_alive():
+                if self._pool is None:
                     self._start()
                 self._log.truncate(0)
                 self.calls += 1
@@ -94,8 +97,10 @@ class Worker:
             except Crashed as crash:
                 raise Crashed(crash.cause, self._printed() + crash.log) from None
             except (BrokenProcessPool, TimeoutError) as error:
-                log = self._printed()
+                log, was_used = self._printed(), self.calls > 1
                 self.stop()
+                if was_used and "SIGKILL" in str(error):  # perhaps from outside, while it was idle
+                    return self.call(task, timeout)
                 raise _death(
                     str(error), time.monotonic() - start >= timeout, timeout, log
                 ) from None
@@ -109,9 +114,6 @@ class Worker:
             if pool is not None:
                 pool.shutdown(kill_workers=True)
                 self._log.close()
-
-    def _is_alive(self) -> bool:
-        return not self._pool._flags.broken
 
     def _start(self) -> None:
         from loky import ProcessPoolExecutor

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from workbench.cli import layers, models
+from workbench.cli import engines, layers, models, start
 from workbench.cli.common import BAD_INPUT, INTERRUPTED
 from workbench.errors import WorkbenchError
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("kernel-workbench"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (layers, models):
+    for module in (start, layers, engines, models):
         module.add_commands(commands)
     parsed = parser.parse_args(arguments)
     try:

@@ -18,17 +18,31 @@ from workbench.views.page import Section, report_section
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "audit", _audit, "ncnn --layer Softplus BinaryOp")
     parser.add_argument("backend", choices=NAMED, help="the engine to audit")
-    parser.add_argument("--layer", nargs="+", metavar="NAME", help="only these layers (default: all)")
-    parser.add_argument("--variations", type=int, default=30, metavar="N", help="random cases for each layer, besides its samples (default: 30)")
+    parser.add_argument(
+        "--layer", nargs="+", metavar="NAME", help="only these layers (default: all)"
+    )
+    parser.add_argument(
+        "--variations",
+        type=int,
+        default=30,
+        metavar="N",
+        help="random cases for each layer, besides its samples (default: 30)",
+    )
     parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
-    parser.add_argument("--html", type=output_path, default="audit.html", help="the report (default: audit.html)")
+    parser.add_argument(
+        "--html", type=output_path, default="audit.html", help="the report (default: audit.html)"
+    )
 
 
 def _audit(arguments: Namespace) -> int:
     """Sweep every layer of an engine, shrink what fails, and group the duplicates."""
     layers = [record(name).name for name in arguments.layer or layer_names()]
-    result = audit(backend(arguments.backend), layers, whole_number("--variations", arguments.variations, 0))
-    faults = [f"{fault.smallest}\n  {fault.cells} cell(s) failed in this way." for fault in result.faults]
+    result = audit(
+        backend(arguments.backend), layers, whole_number("--variations", arguments.variations, 0)
+    )
+    faults = [
+        f"{fault.smallest}\n  {fault.cells} cell(s) failed in this way." for fault in result.faults
+    ]
     data = {
         "layers": result.verdicts,
         "faults": [as_row(fault.smallest) | {"cells": fault.cells} for fault in result.faults],
@@ -36,7 +50,11 @@ def _audit(arguments: Namespace) -> int:
     show(arguments, "\n\n".join([*faults, _summary(result)]), data)
     write_report(arguments.html, f"Audit of {arguments.backend}", _sections(result))
     has_run = result.count("pass", "warn")
-    return FAILED if result.faults or not has_run or (arguments.strict and result.count("warn")) else PASSED
+    return (
+        FAILED
+        if result.faults or not has_run or (arguments.strict and result.count("warn"))
+        else PASSED
+    )
 
 
 def _summary(result: Audit) -> str:

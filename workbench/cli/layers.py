@@ -9,18 +9,41 @@ from workbench.backends.choose import NAMED, backend, devices
 from workbench.cli.common import FAILED, INTERRUPTED, PASSED, add_command, output_path, show
 from workbench.errors import require
 from workbench.files.ncnn_param import case_from_param
+from workbench.files.tensor_file import read_tensor
 from workbench.layers.case import Case, case, cases
 from workbench.layers.data import GENERATORS
 from workbench.layers.text import parse_params, parse_shapes
 from workbench.options import FLOAT_PRECISIONS, PACKS, PRECISIONS
 from workbench.verify.results import Sweep, as_row
-from workbench.verify.rules import RULES
+from workbench.verify.rules import RULES, compare
 from workbench.verify.sweep import DEFAULT_BACKENDS, sweep
-from workbench.views.page import sweep_sections, write_page
+from workbench.views.page import report_section, sweep_sections, write_page
 
 
 def add_commands(commands: Any) -> None:
     add_command(commands, "devices", _devices, "--json")
+    parser = add_command(
+        commands, "compare", _compare, "expected.npy phone.bin --dtype float16 --layout NC4HW4"
+    )
+    for name in ("expected", "actual"):
+        parser.add_argument(
+            name, type=Path, help="a .npy file, printed numbers (.txt, .csv) or raw bytes"
+        )
+    parser.add_argument("--shape", help="the unpacked shape, where the files do not give it")
+    parser.add_argument(
+        "--dtype", help="how ACTUAL is stored: float32, float16, bfloat16, int8, ..."
+    )
+    parser.add_argument(
+        "--layout", default="NCHW", help="of ACTUAL: NCHW (default), NHWC, NC4HW4, ..., or ncnn"
+    )
+    parser.add_argument(
+        "--pack", type=int, choices=PACKS, default=1, help="of ACTUAL, with --layout ncnn"
+    )
+    parser.add_argument(
+        "--rule", choices=RULES, default="ncnn", help="whose test to apply (default: ncnn)"
+    )
+    parser.add_argument("--epsilon", type=float, help="default: the rule's own")
+    parser.add_argument("--html", type=output_path, help="write a report with a heatmap")
     parser = add_command(
         commands, "sweep", _sweep, "Convolution --shape 16,9,7 --params 'num_output=24, kernel_w=3'"
     )
@@ -78,6 +101,30 @@ def _devices(arguments: Namespace) -> int:
         rows,
     )
     return PASSED
+
+
+def _compare(arguments: Namespace) -> int:
+    """Compare two tensor dumps under another harness's rule."""
+    expected = read_tensor(
+        arguments.expected, next(iter(parse_shapes(arguments.shape or "")), None)
+    )
+    actual = read_tensor(
+        arguments.actual, expected.shape, arguments.dtype, arguments.layout, pack=arguments.pack
+    )
+    report = compare(expected, actual, rule=arguments.rule, epsilon=arguments.epsilon)
+    data = {
+        "verdict": report.verdict,
+        "findings": list(map(str, report.findings)),
+        "error": report.relative_error,
+    }
+    show(
+        arguments,
+        "\n  ".join([report.verdict.upper(), report.summary, *map(str, report.findings)]),
+        data,
+    )
+    if arguments.html:
+        write_report(arguments.html, "Comparison", [report_section(report)])
+    return PASSED if report.verdict == "pass" else FAILED
 
 
 def _sweep(arguments: Namespace) -> int:

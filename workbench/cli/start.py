@@ -23,7 +23,9 @@ _WRONG = f"where(lane_ids(y) == 7, 0.0, {_RIGHT})"
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "demo", _demo, "--html demo.html")
-    parser.add_argument("--html", type=output_path, default="demo.html", help="the report (default: demo.html)")
+    parser.add_argument(
+        "--html", type=output_path, default="demo.html", help="the report (default: demo.html)"
+    )
     parser = add_command(commands, "notebooks", _notebooks, "my-notebooks")
     parser.add_argument("folder", type=Path, help="where to put them; nothing in it is overwritten")
 
@@ -35,17 +37,31 @@ def _demo(arguments: Namespace) -> int:
     if built_in.unfinished:
         return INTERRUPTED
     source = kernel_source(chosen, "numba").replace(_RIGHT, _WRONG)
-    planted = sweep(chosen, backend(numba_kernel(source), name="planted"), pack=[4, 8], precision=["fp32", "fp16a"])
+    planted = sweep(
+        chosen,
+        backend(numba_kernel(source), name="planted"),
+        pack=[4, 8],
+        precision=["fp32", "fp16a"],
+    )
     first, second = "The built-in kernels", "The numba kernel, with the weights of lane 7 left out"
-    text = "\n\n".join(map(str, [f"{first}: {chosen}", built_in, second, planted, *planted.failures[:1]]))
+    text = "\n\n".join(
+        map(str, [f"{first}: {chosen}", built_in, second, planted, *planted.failures[:1]])
+    )
     show(arguments, text, {"built_in": sweep_data(built_in), "planted": sweep_data(planted)})
-    write_report(arguments.html, "Kernel workbench demo", [*sweep_sections(built_in, first), *sweep_sections(planted, second)])
+    write_report(
+        arguments.html,
+        "Kernel workbench demo",
+        [*sweep_sections(built_in, first), *sweep_sections(planted, second)],
+    )
     return FAILED if built_in.problem() or not planted.failures else PASSED
 
 
 def _notebooks(arguments: Namespace) -> int:
     """Copy the notebooks to a folder."""
-    sources = sorted((each for each in files("workbench.notebooks").iterdir() if each.name.endswith(".ipynb")), key=str)
+    sources = sorted(
+        (each for each in files("workbench.notebooks").iterdir() if each.name.endswith(".ipynb")),
+        key=str,
+    )
     targets = [arguments.folder / each.name for each in sources]
     taken = [str(target) for target in targets if target.exists()]
     require(not taken, f"Nothing was copied, because these exist already: {', '.join(taken)}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,8 +38,15 @@ class Case:
     given: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for array in (*self.inputs, *self.weights.values()):
-            array.flags.writeable = False
+        def read_only(array: Array) -> Array:
+            view = array.view()
+            view.flags.writeable = False
+            return view
+
+        object.__setattr__(self, "inputs", tuple(map(read_only, self.inputs)))
+        object.__setattr__(
+            self, "weights", Params({k: read_only(w) for k, w in self.weights.items()})
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -163,7 +171,9 @@ def case(
         "strides": strides and steps,
         "reference": reference,
     }
-    given = {name: p[name] for name in params} | {k: v for k, v in extras.items() if v is not None}
+    given = {name: p[name] for name in _needed(record, params, p, shapes)} | {
+        k: v for k, v in extras.items() if v is not None
+    }
     kept = tuple(s if isinstance(s, tuple) else x for s, x in zip(sources, arrays, strict=True))
     return Case(
         layer, p, arrays, Params(filled), tuple(declared), element, steps, reference, kept, given
@@ -196,6 +206,18 @@ def resolved(record: Layer, given: Mapping[str, Any], shapes: Sequence[Shape]) -
             f"{name}={p[name]} does not fit inputs {', '.join(map(str, shapes))}, which need {value}.",
         )
     return Params({**p, **derived})
+
+
+def _needed(
+    record: Layer, given: Mapping[str, Any], p: Params, shapes: Sequence[Shape]
+) -> list[str]:
+    """Less the sizes that follow from the rest, which would stand in the way of `replace`."""
+    derived = record.derive(p, shapes)
+    rest = {name: value for name, value in given.items() if name not in derived}
+    with suppress(WorkbenchError):
+        if len(rest) < len(given) and resolved(record, rest, shapes) == p:
+            return list(rest)
+    return list(given)
 
 
 def _record(layer: str, reference: Callable[..., Any] | None) -> Layer:

@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +36,9 @@ class Audit:
     skipped: str = ""  # why nothing ran, if nothing did
 
     def count(self, *verdicts: str) -> int:
-        return sum(counts.get(verdict, 0) for counts in self.verdicts.values() for verdict in verdicts)
+        return sum(
+            counts.get(verdict, 0) for counts in self.verdicts.values() for verdict in verdicts
+        )
 
 
 def audit(backend: Backend, layers: Sequence[str], variations: int) -> Audit:
@@ -58,14 +61,15 @@ def audit(backend: Backend, layers: Sequence[str], variations: int) -> Audit:
             neighbours = [varied(sample, rng).replace(data=data) for _, sample, data in origins]
             everything = [sample.replace(data=data) for sample in samples for data in GENERATORS]
             with_int8 = [*precisions, "int8"] if samples[0].record.quantize else precisions
-            reports = []
+            reports: list[Report] = []
             for chosen, threads in ((everything + neighbours, 1), (samples + neighbours, 2)):
-                result = sweep(chosen, backend, pack=packs, precision=with_int8, threads=threads, keep="none")
+                result = sweep(
+                    chosen, backend, pack=packs, precision=with_int8, threads=threads, keep="none"
+                )
                 if result.unfinished:
                     raise KeyboardInterrupt
                 reports += result
-            names, counts = np.unique([report.verdict for report in reports], return_counts=True)
-            verdicts[layer] = dict(zip(names.tolist(), counts.tolist(), strict=True))
+            verdicts[layer] = dict(Counter(report.verdict for report in reports))
             faults += _grouped([report for report in reports if report.failed])
             bar.update()
     return Audit(verdicts, tuple(faults))
@@ -83,7 +87,9 @@ def _grouped(failures: list[Report]) -> list[Fault]:
         again = check(first.case, first.backend, **vars(first.options))
         smallest = shrink(again, seconds=_SHRINK_SECONDS) if again.failed else first
         known = faults.get(_manner(smallest), Fault(smallest, 0))
-        faults[_manner(smallest)] = Fault(min(known.smallest, smallest, key=_size), known.cells + len(group))
+        faults[_manner(smallest)] = Fault(
+            min(known.smallest, smallest, key=_size), known.cells + len(group)
+        )
     return list(faults.values())
 
 
@@ -91,10 +97,14 @@ def _manner(report: Report) -> tuple[Any, ...]:
     """The parameters that choose an operation, and the precision. One bug gives many kinds of finding."""
     chosen: Case | None = report.case
     assert chosen is not None
-    modes = tuple(chosen.params[param.name] for param in chosen.record.params if len(param.choices) > 2)
+    modes = tuple(
+        chosen.params[param.name] for param in chosen.record.params if len(param.choices) > 2
+    )
     return modes, report.options.precision, report.verdict
 
 
 def _size(report: Report) -> tuple[int, int]:
     assert report.case is not None
-    return report.options.threads, sum(x.size for x in (*report.case.inputs, *report.case.weights.values()))
+    return report.options.threads, sum(
+        x.size for x in (*report.case.inputs, *report.case.weights.values())
+    )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.backends.base import Backend
-from workbench.backends.worker import follow_parent, pickled
+from workbench.backends.worker import KEEP_WARM, follow_parent, pickled
 from workbench.errors import WorkbenchError
 from workbench.layers.case import Case
 from workbench.options import Options
@@ -80,7 +80,7 @@ def _on_local_workers(waiting: list[tuple[int, Batch]]) -> Finished:
         timeout=_IDLE_SECONDS,
         initializer=follow_parent,
         initargs=(os.getpid(),),
-        env={"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+        env=KEEP_WARM | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
     )
     try:
         yield from _spread(

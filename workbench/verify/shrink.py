@@ -78,9 +78,6 @@ def _simpler(current: Case) -> Iterator[tuple[Any, dict[str, Any]]]:
     for name in given:
         if name not in ("reference", "dtype"):
             yield shapes, {key: value for key, value in given.items() if key != name}
-    # A size that follows from the shapes would refuse any other shape.
-    for name in current.record.derive(current.params, shapes):
-        given.pop(name, None)
     for index, shape in enumerate(shapes):
         for axis, length in enumerate(shape):
             for shorter in _below(length):

@@ -11,7 +11,7 @@ from workbench.verify.results import Sweep
 
 
 @singledispatch
-def explore(thing: Any = None, /, *backends: Any) -> Any:
+def explore(thing: Any, /, *backends: Any) -> Any:
     """An interactive view of a case, a report, a sweep or a trace.
 
     `backends` adds kernels of your own to its list; with a case, it opens on the first of them.

@@ -3,7 +3,7 @@
 from functools import singledispatch
 from typing import Any
 
-from workbench.errors import WorkbenchError, require
+from workbench.errors import WorkbenchError, known_names, require
 from workbench.models.plan import Plan
 from workbench.models.trace import Trace
 from workbench.tensors.mat import Mat
@@ -11,7 +11,6 @@ from workbench.verify.report import Report
 from workbench.verify.results import Sweep
 
 
-@singledispatch
 def heatmap(result: Any, /, **choices: Any) -> Any:
     """A matplotlib figure of a report, a sweep or a trace; or of a Mat's memory, or several Mats'.
 
@@ -19,12 +18,19 @@ def heatmap(result: Any, /, **choices: Any) -> Any:
     speed. For a report, `output`, `channel` and `depth` choose the plane, which is otherwise the worst.
     For a trace, `metric` is "own" or "accumulated", and `layer` opens one layer's channels.
     """
+    draw = _drawing.dispatch(type(result))
+    known_names("choice for this heatmap", choices, draw.__kwdefaults__ or ())
+    return draw(result, **choices)
+
+
+@singledispatch
+def _drawing(result: Any, /) -> Any:
     raise WorkbenchError(
         f"heatmap draws a report, a sweep, a trace or a Mat, not {type(result).__name__}."
     )
 
 
-@heatmap.register
+@_drawing.register
 def _report(
     report: Report,
     /,
@@ -40,21 +46,21 @@ def _report(
     return Panels().draw(report, overview, metric)
 
 
-@heatmap.register
+@_drawing.register
 def _sweep(sweep: Sweep, /, *, metric: str = "budget") -> Any:
     from workbench.views.mosaic import mosaic
 
     return mosaic(sweep, metric)
 
 
-@heatmap.register
+@_drawing.register
 def _mats(mats: Mat | list, /) -> Any:
     from workbench.views.memory_map import memory_map
 
     return memory_map(mats if isinstance(mats, list) else [mats])
 
 
-@heatmap.register
+@_drawing.register
 def _trace(trace: Trace, /, *, layer: str | None = None, metric: str = "own") -> Any:
     from workbench.views.trace import TracePanels, layer_figure
 
@@ -65,7 +71,7 @@ def _trace(trace: Trace, /, *, layer: str | None = None, metric: str = "own") ->
     return TracePanels(trace, metric).figure if layer is None else layer_figure(trace[layer])
 
 
-@heatmap.register
+@_drawing.register
 def _plan(plan: Plan, /) -> Any:
     from workbench.views.trace import plan_figure
 

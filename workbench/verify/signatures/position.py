@@ -38,7 +38,7 @@ def lane(evidence: Evidence, bad: Array) -> Finding | None:
     axes = (0, bad.ndim - 1) if pack == 1 else (0,)
     for axis in dict.fromkeys(axes):
         length, hit = bad.shape[axis], _hit(bad, axis)
-        for modulus in dict.fromkeys((pack, 2, 4, 8, 16)):
+        for modulus in (2, 4, 8, 16):
             lanes = np.unique(hit % modulus)
             members = np.isin(np.arange(length) % modulus, lanes)
             repeats = len(hit) >= 2 * len(lanes) or length <= modulus == pack
