@@ -28,7 +28,7 @@ class Numba(Backend):
     guarded: ClassVar[bool] = True
 
     def execute(self, job: Job) -> Result:
-        ran, run = self.ran(job, device_name()), Run(job)
+        ran, run = self.ran(job, device_name()), Run(job, target="numba")
         run.plan()
         return run.result(ran, sum(self.launch(each, job) for each in run.launches))
 

@@ -26,7 +26,8 @@ class OpenCL(Backend):
 
     def execute(self, job: Job) -> Result:
         device = self.opened(job)
-        ran, run = self.ran(job, device.name), Run(job)
+        ran = self.ran(job, device.name)
+        run = Run(job, target="opencl-cpu" if device.shares_memory else "opencl-gpu")
         run.plan()
         with device.holding(run.buffers) as memory:
             seconds = sum(self.launch(device, each, memory, job) for each in run.launches)

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from workbench.tensors.arrays import Array, Shape
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.formats import FORMATS
 from workbench.tensors.layout import Layout, widened
+
+Target = Literal["numba", "opencl-cpu", "opencl-gpu"]
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,13 @@ class Launch:
 
 
 class Run:
-    """What a layer's launch function works with. It allocates, and records launches to run later."""
+    """What a layer's launch function works with. It allocates, and records launches to run later.
 
-    def __init__(self, job: Job, in_place: bool = True) -> None:
-        self.job, self.case, self.p = job, job.case, job.case.params
+    `target` lets it choose a tuned kernel. A user's kernel stands in for a plain one, so has none.
+    """
+
+    def __init__(self, job: Job, in_place: bool = True, target: Target | None = None) -> None:
+        self.job, self.case, self.p, self.target = job, job.case, job.case.params, target
         self.buffers: list[Buffer] = []
         self.launches: list[Launch] = []
         inputs, outputs = job.placement.inputs, job.placement.outputs
