@@ -190,7 +190,8 @@ def read_onnx(path: Path, outputs: Sequence[str] | None) -> OnnxModel:
     with naming(path), _from_onnx("it is not a whole ONNX model"):
         check_size(path, _MAX_BYTES)
         proto = onnx.load(path)
-    return from_proto(proto, path, outputs)
+    with _from_onnx(f"{path}: it is not a whole ONNX model"):
+        return from_proto(proto, path, outputs)
 
 
 def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> OnnxModel:

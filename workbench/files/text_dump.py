@@ -13,12 +13,14 @@ _NUMBER = re.compile(
     re.IGNORECASE,
 )
 _RULE = re.compile(r"\s*(-{3,}|={3,})\s*")  # ncnn's pretty_print ends each channel with one
+_MICROSOFT = re.compile(r"1\.#(INF|IND|QNAN|SNAN)0*")
 _WRAPPING = re.compile(
-    r"\b(np\.)?(array|tensor)\(|\b(dtype|device|grad_fn)=[^\s,)]+|(?<=nan)\(\w*\)|(?<=[0-9.])f\b"
+    r"(^|\s)#.*|\b(np\.)?(array|tensor)\(|\b(dtype|device|grad_fn)=[^\s,)]+|(?<=nan)\(\w*\)|(?<=[0-9.])f\b"
 )
 _SEPARATORS = re.compile(r'[\s,;\[\](){}"]+')
 _BARE_COMMA = re.compile(r"[0-9],[0-9]")
 _OTHER_SEPARATOR = re.compile(r'[0-9]"?[ \t;]+"?[+-]?[0-9]|"[+-]?[0-9]+,[0-9]')
+_ONE_WITH_A_COMMA = re.compile(r"[+-]?[0-9]+(,[0-9]+([eE][+-]?[0-9]+)?)?")
 _EMPTY_FIELD = re.compile(r"[0-9.] *[,;] *[,;][ ,;]*[+-]?[0-9.]")
 
 
@@ -38,8 +40,14 @@ class Printed:
 
 def parse_numbers(text: str) -> Printed:
     rows, digits, last_place = [], 1, 0
+    require(
+        "," not in text or not all(map(_ONE_WITH_A_COMMA.fullmatch, text.split())),
+        "its numbers seem to have decimal or thousands commas. Print with decimal points alone;"
+        " if they are two columns, put a space after each comma.",
+    )
     for number, line in enumerate(text.split("\n"), 1):
-        line = _WRAPPING.sub(" ", line.partition("#")[0]).replace("\u2212", "-")
+        line = _MICROSOFT.sub(lambda found: "inf" if found[1] == "INF" else "nan", line)
+        line = _WRAPPING.sub(" ", line).replace("\u2212", "-")
         if _RULE.fullmatch(line):
             continue
         at = f"line {number}"
