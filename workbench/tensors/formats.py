@@ -47,12 +47,16 @@ class Format:
             rounds_once = self.name != "bfloat16" or values.dtype == np.float32
             if rounding in (None, "nearest") and rounds_once:
                 return values.astype(self.name).astype(np.float32, copy=False)
-            if rounding in (None, "nearest") and values.size > 1:
-                # Only a value that float32 put on a tie can go wrong, and those are few.
-                single = values.astype(np.float32)
-                ties = (single.view(np.uint32) & 0xFFFF == 0x8000) & (single != values)
-                single[ties] = self.round(values[ties], "away")
-                return self.round(single)
+            if self.name != "bfloat16" or rounding == "truncate" or not values.ndim:
+                return self._exactly(values, rounding)
+            # The tie rule, and rounding twice, matter only where float32 is on a tie.
+            single = values.astype(np.float32)
+            ties, rounded = single.view(np.uint32) & 0xFFFF == 0x8000, self.round(single)
+            rounded[ties] = self._exactly(values[ties], rounding)
+            return rounded
+
+    def _exactly(self, values: Array, rounding: str | None) -> Array:
+        with np.errstate(all="ignore"):
             size = np.abs(values, dtype=np.float64)
             ulp = self.ulp(size)
             steps = size / ulp
