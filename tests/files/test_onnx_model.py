@@ -35,7 +35,6 @@ def check_node_case(case):
     return node.work([fed[name] for name in node.inputs]) is not None
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("operator", MAPPINGS)
 def test_onnxs_own_node_cases(node_cases, operator):
     cases = [case for case in node_cases if case.model.graph.node[0].op_type == operator]

@@ -50,7 +50,8 @@ def test_the_reference_agrees_with_onnxruntime(real, name):
 @pytest.mark.parametrize("size", [64, full(416)])
 def test_the_int8_model_agrees_with_ncnn_layer_by_layer(real, size):
     model, (x, *_) = real("nanodet")
-    trace = wb.trace(model, x[:, :size, :size], precision="fp32", backend="ncnn")
+    # Unpacked, since ncnn's packed depthwise kernel dequantises with an approximate reciprocal.
+    trace = wb.trace(model, x[:, :size, :size], precision="fp32", backend="ncnn", pack=1)
     assert {row.verdict for row in trace.rows[1:]} <= {"pass", "warn"}, trace
     assert sum(row.precision == "int8" for row in trace) > 100
 

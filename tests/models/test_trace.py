@@ -21,7 +21,7 @@ def test_a_row_holds_what_is_worked_out_by_hand(written):
     w = model.node("fc").weights["weight_data"].astype(np.float64)
     exact, rounded_w = w @ x, wb.round_to(w, "bfloat16").astype(np.float64)
     actual = wb.round_to(rounded_w @ wb.round_to(x, "bfloat16"), "bfloat16")
-    row = wb.trace(model, x, precision="bf16s")["fc"]
+    row = wb.trace(model, x, precision="bf16s", rounding="nearest")["fc"]
     assert row.own_error == row.accumulated_error == pytest.approx(relative_l2(exact, actual))
     assert row.weight_error == pytest.approx(relative_l2(exact, rounded_w @ x))
     assert row.sqnr == pytest.approx(-20 * np.log10(row.own_error))
@@ -46,6 +46,15 @@ def test_the_output_error_is_that_of_a_run_over_all_samples(small, x, precision)
     assert 1e-4 < trace["conv1"].own_error < trace.error < 0.05
     assert list(trace.to_frame().name) == [node.name for node in small.nodes]
     assert trace.first_overflow is None
+
+
+def test_emulated_bf16_is_ncnns_own(small, x):
+    pytest.importorskip("ncnn")
+    actual = wb.run_model(small, x, "ncnn", precision="bf16s")["out"]
+    like_ncnn, plain = (
+        wb.run_model(small, x, precision="bf16s", rounding=r)["out"] for r in (None, "nearest")
+    )
+    assert relative_l2(actual, like_ncnn) < relative_l2(actual, plain) / 2
 
 
 def test_int8_leaves_other_layers_in_fp32(small, x):

@@ -56,7 +56,7 @@ def test_the_commands_write_json_html_and_a_model(written, x, tmp_path, capsys):
         main(["plan", *common, "--target", "3e-4", "--save", str(saved), "--html", str(page)]) == 0
     )
     assert json.loads(capsys.readouterr().out)["keep"] == [AWKWARD]
-    assert wb.load_model(saved).node(AWKWARD).mask == 7
+    assert wb.load_model(saved).node(AWKWARD).mask == 23
     assert main(["plan", *common, "--target", "0"]) == 1
     assert main(["trace", common[0], str(tmp_path / "big.npy"), "--seed", "0"]) == 1
     assert main(["trace", *common[:2]]) == 2

@@ -18,6 +18,8 @@ from workbench.tensors.arrays import MAX_ELEMENTS, Shape, checked_shape
 # A layer whose mask turns 16 bits off misreads a 16-bit blob. This layer has no 16-bit form on any
 # processor, so ncnn widens the blob for it. `Cast 0=1 1=1` does the same on x86, but not on ARM.
 _WIDENER = "DeepCopy"
+# On Vulkan nothing widens the blob, so there such a layer goes to the CPU.
+_NO_VULKAN = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,7 +55,7 @@ class NcnnModel(Graph):
                     )
                     if blob not in wide:
                         lines.append(Line(_WIDENER, bottoms[-1], (blob,), (bottoms[-1],), {}))
-                mask = line.values.get(FEATURE_MASK, 0) | FP32_MASK
+                mask = line.values.get(FEATURE_MASK, 0) | FP32_MASK | _NO_VULKAN
                 line = replace(
                     line, bottoms=tuple(bottoms), values={**line.values, FEATURE_MASK: mask}
                 )

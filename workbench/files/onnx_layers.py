@@ -199,6 +199,8 @@ def _softmax(call: Call) -> Work | None:
 
 def _gemm(call: Call) -> Work | None:
     a, b, c, given = call[0], call[1], call[2], call.attributes
+    if a.ndim != 2 or b.ndim != 2:
+        return None
     a, b = (m.T if given.get(flag, 0) else m for m, flag in ((a, "transA"), (b, "transB")))
     alpha, beta = given.get("alpha", 1.0), given.get("beta", 1.0)
     is_bias = c is None or (call.constant[2] and c.shape in ((b.shape[1],), (1, b.shape[1])))

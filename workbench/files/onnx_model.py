@@ -50,6 +50,7 @@ class OnnxNode(Node):
     opsets: Mapping[str, int]
     functions: Sequence[Any]
     settings: Mapping[str, Array]  # constants that are not weights: integers, sizes
+    from_ncnn = False
 
     @property
     def stored_weights(self) -> list[Array]:

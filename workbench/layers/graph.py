@@ -46,6 +46,7 @@ class Node:
     params: Mapping[str, Any] = field(default_factory=dict)
     weights: Mapping[str, Array] = field(default_factory=dict)
     mask: int = 0
+    from_ncnn: ClassVar[bool] = True
 
     @property
     def stored_weights(self) -> list[Array]:

@@ -87,7 +87,7 @@ class Kernels(Device):
         def run_case(case: Case, options: Options) -> Outputs:
             reports.append(check(case, self.backend, **options.changed()))
             if not reports[-1].actual:
-                return emulated(case, options)
+                return emulated(node, case, options)
             dtype = case.record.output_dtype(case.params, case.dtype)
             return [y.astype("float32" if dtype in FORMATS else dtype) for y in reports[-1].actual]
 

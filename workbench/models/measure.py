@@ -12,7 +12,7 @@ from workbench.layers.evaluate import values
 from workbench.layers.graph import Node, Outputs
 from workbench.layers.placement import place, rounded
 from workbench.layers.quantization import LARGEST, quantized_rows
-from workbench.models.steps import EXACT, emulated, step, storage
+from workbench.models.steps import EXACT, emulated, step, storage, stored
 from workbench.options import Options
 from workbench.tensors.arrays import Array
 from workbench.tensors.formats import FLOAT16, FORMATS
@@ -100,17 +100,26 @@ def with_rounded_weights(
     """The outputs if the weights alone were stored at this precision."""
 
     def run_case(case: Case, options: Options) -> Outputs:
-        weights = dict(rounded(case, place(case, options)).weights)
-        for name, spec in case.record.weights(case.params).items():
-            if options.precision == "int8" and spec.tagged and spec.dtype in FORMATS:
-                steps, scales = quantized_rows(weights[name])
-                weights[name] = (steps.T / scales).T
-        return emulated(case.holding(case.inputs, weights), EXACT)
+        if options.precision != "int8":
+            weights = dict(stored(node, case, options).case.weights)
+        else:
+            specs = case.record.weights(case.params)
+            weights = {
+                name: _in_int8(w) if specs[name].tagged else w for name, w in case.weights.items()
+            }
+        return emulated(node, case.holding(case.inputs, weights), EXACT)
 
     if cases:
         return step(node, operands, options, run_case)
     with np.errstate(all="ignore"):
         return node.evaluate(operands, storage(options).round, only_weights=True)
+
+
+def _in_int8(weights: Array) -> Array:
+    if weights.dtype.kind != "f":
+        return weights
+    steps, scales = quantized_rows(weights)
+    return (steps.T / scales).T
 
 
 def reduced(array: Array, most: Sequence[int]) -> Array:

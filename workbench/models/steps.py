@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.backends.base import Backend
+from workbench.backends.base import Backend, Job
 from workbench.backends.choose import NAMED, call
 from workbench.backends.ncnn_engine import Ncnn
 from workbench.errors import Crashed, Unsupported, WorkbenchError, require
@@ -21,6 +21,7 @@ from workbench.layers.graph import (
     Outputs,
 )
 from workbench.layers.placement import quantized
+from workbench.layers.record import Params
 from workbench.options import PACKS, Options, parse_options
 from workbench.tensors.arrays import Array
 from workbench.tensors.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
@@ -81,18 +82,46 @@ def for_case(case: Case, options: Options) -> Options:
     return options
 
 
-def emulated(case: Case, options: Options) -> Outputs:
-    return Trial(case, options, REFERENCE).run().outputs
+def stored(node: Node, case: Case, options: Options) -> Job:
+    """The case rounded to storage. Unless `rounding` is given, an ncnn layer's bf16 is ncnn's own."""
+    as_ncnn = node.from_ncnn and options.precision == "bf16s" and options.rounding is None
+    trial = Trial(case, replace(options, rounding="away") if as_ncnn else options, REFERENCE)
+    held = _as_ncnn_holds_it(case, trial.case) if as_ncnn else trial.case
+    return Job(held, trial.options, trial.placement)
 
 
-def runner(backend: Backend) -> Runner:
-    """It raises KernelError where the back end gives no outputs."""
+def _as_ncnn_holds_it(case: Case, rounded: Case) -> Case:
+    """Vectors stay in float32, as do the weights of Winograd and, on x86, depthwise convolutions."""
+    p, specs = case.params, case.record.weights(case.params)
+    if case.layer == "BinaryOp" and p.with_scalar:
+        return replace(
+            rounded, params=Params({**p, "b": float(BFLOAT16.round(np.array(p.b), "away"))})
+        )
+    is_wide = case.layer == "ConvolutionDepthWise" and p.group == p.num_output == len(
+        case.inputs[0]
+    )
+    if case.layer == "Convolution":
+        window = [p[f"{name}_{axis}"] for name in ("kernel", "stride", "dilation") for axis in "hw"]
+        is_wide = window == [3, 3, 1, 1, 1, 1] and max(p.num_output, len(case.inputs[0])) > 8
+    wide = {name: w for name, w in case.weights.items() if is_wide or not specs[name].tagged}
+    return rounded.holding(rounded.inputs, {**rounded.weights, **wide})
+
+
+def emulated(node: Node, case: Case, options: Options) -> Outputs:
+    return REFERENCE.execute(stored(node, case, options)).outputs
+
+
+def runner(backend: Backend) -> Runner | None:
+    """None stands for emulation. A runner raises KernelError where the back end gives no outputs."""
     if backend == REFERENCE:
-        return emulated
+        return None
     return lambda case, options: run(case, backend, **options.changed())
 
 
-def step(node: Node, operands: Outputs, options: Options, run_case: Runner = emulated) -> Outputs:
+def step(
+    node: Node, operands: Outputs, options: Options, run_case: Runner | None = None
+) -> Outputs:
+    run_case = run_case or partial(emulated, node)
     with node.located(), np.errstate(all="ignore"):
         work = node.work(operands)
         if work is None:
