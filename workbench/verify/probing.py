@@ -5,6 +5,7 @@ the terms are halved, following the larger error. A transform's noise shrinks on
 fault stays a whole unit and ends up over the ordinary limit, with its term named.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -51,6 +52,10 @@ class _Outcome:
     def worst(self) -> float:
         return float(self.excess.max())
 
+    @property
+    def energy(self) -> float:
+        return float(np.square(np.maximum(self.excess, 0)).sum())
+
 
 class _WrongShape(Exception):
     pass
@@ -93,17 +98,10 @@ class _Prober:
         )
         telling = excess[expected != 0] <= 0
         transform: Transform = "small" if telling.sum() >= _MOSTLY * telling.size else "any"
-        outcome, failed = fullest, None
-        while outcome.worst > 0:
-            if failed is None and (evidence := self.evidence(outcome, transform)).over_limit.any():
-                failed = evidence
-            if len(outcome.terms) == 1:
-                break
-            middle = len(outcome.terms) // 2
-            halves = (outcome.terms[:middle], outcome.terms[middle:])
-            outcome = max(
-                (self.attempt(half, outcome.variant) for half in halves), key=lambda o: o.worst
-            )
+        outcome, failed = self.narrowed(fullest, transform, lambda o: o.worst)
+        if failed is None and transform == "any":
+            # A transform's worst noise can exceed a unit, but its mean square stays far below.
+            outcome, failed = self.narrowed(fullest, transform, lambda o: o.energy)
         findings = []
         if gain := wrong_gain(expected, actual, self.format):
             findings.append(scale_finding(gain))
@@ -112,6 +110,21 @@ class _Prober:
         if len(outcome.terms) == 1 and (term := self.named(outcome, fullest)):
             findings.append(term)
         return Probed(transform, failed, self.sharpened(fullest), tuple(findings))
+
+    def narrowed(
+        self, outcome: _Outcome, transform: Transform, measure: Callable[[_Outcome], float]
+    ) -> tuple[_Outcome, Evidence | None]:
+        """Where halving by `measure` ends, and the first probe on the way that was over its limit."""
+        failed = None
+        while outcome.worst > 0:
+            if failed is None and (evidence := self.evidence(outcome, transform)).over_limit.any():
+                failed = evidence
+            if len(outcome.terms) == 1:
+                break
+            middle = len(outcome.terms) // 2
+            halves = (outcome.terms[:middle], outcome.terms[middle:])
+            outcome = max((self.attempt(half, outcome.variant) for half in halves), key=measure)
+        return outcome, failed
 
     def attempt(self, terms: range, variant: tuple[int, int]) -> _Outcome:
         def make() -> tuple[Case, Array, float]:
