@@ -3,7 +3,7 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --nbval -n 2 --dist loadscope
 
-.PHONY: env lab demo test test-full lint notebooks
+.PHONY: env lab demo test test-full lint notebooks score bench
 
 env: .venv/.built
 
@@ -34,6 +34,12 @@ lint: env
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+score: env
+	$(BIN)/python -m benchmarks.score
+
+bench: env
+	$(BIN)/python -m benchmarks
 
 # Run the notebooks again and save their outputs, which nbval compares against.
 notebooks: env

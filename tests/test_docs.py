@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from docs.make_layers import built_in, parameters
+from workbench.layers.registry import records
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -42,3 +45,10 @@ def test_a_test_stands_behind_each_name():
         assert all(cells) and cited, row
         for file, name in cited:
             assert f"def {name}(" in (ROOT / file).read_text("utf-8"), row
+
+
+def test_the_layer_table_follows_the_records():
+    lines = (ROOT / "docs" / "layers.md").read_text("utf-8").splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")][1:]
+    wanted = [(name, built_in(each), parameters(each)) for name, each in sorted(records().items())]
+    assert [(row[0], row[1], row[4]) for row in rows] == wanted, "run python docs/make_layers.py"

@@ -41,12 +41,21 @@ def pasted(text, x, **keywords):
         (pasted("BinaryOp 0=6 1=1 2=2.0", np.full(9, -2.0)), {"pack": 8}, ("fail",), ("formula",)),
         (wb.case("Softplus", [89.0]), {}, ("fail",), ("formula",)),
         (
-            pasted("ConvolutionDepthWise 0=8 1=1 6=8 7=8 8=1", np.full((8, 1, 1), 100.0), weights={"weight_data": np.ones(8, np.int8), **UNIT_SCALES}),
+            pasted(
+                "ConvolutionDepthWise 0=8 1=1 6=8 7=8 8=1",
+                np.full((8, 1, 1), 100.0),
+                weights={"weight_data": np.ones(8, np.int8), **UNIT_SCALES},
+            ),
             {"pack": 8},
             ("fail",),
             ("scale", "rounding"),
         ),
-        (wb.case("Quantize", np.full(18, 0.49999997), weights={"scale_data": [1.0]}), {"pack": 8}, ("warn",), ("rounding",)),
+        (
+            wb.case("Quantize", np.full(18, 0.49999997), weights={"scale_data": [1.0]}),
+            {"pack": 8},
+            ("warn",),
+            ("rounding",),
+        ),
     ],
     ids=["bf16 depthwise", "pow", "softplus", "int8 depthwise", "quantize"],
 )
@@ -72,14 +81,23 @@ CORRECT = [
     CONV,
     CONV.replace(data="sparse"),
     wb.case("Pooling", (16, 9, 9), kernel_w=3, stride_w=2),
-    *(wb.case("Interp", (8, 5, 40), resize_type=kind, output_height=9, output_width=67) for kind in (2, 3)),
+    *(
+        wb.case("Interp", (8, 5, 40), resize_type=kind, output_height=9, output_width=67)
+        for kind in (2, 3)
+    ),
 ]
 
 
 @pytest.mark.parametrize("case", CORRECT, ids=repr)
 def test_a_correct_case_does_not_fail(case):
-    engines = ["ncnn", wb.backend("ncnn", winograd=False), wb.backend("ncnn", winograd=False, sgemm=False)]
-    sweep = wb.sweep(case, engines, pack=[1, 8], precision=["fp32", "bf16s"], shape_hint=[False, True])
+    engines = [
+        "ncnn",
+        wb.backend("ncnn", winograd=False),
+        wb.backend("ncnn", winograd=False, sgemm=False),
+    ]
+    sweep = wb.sweep(
+        case, engines, pack=[1, 8], precision=["fp32", "bf16s"], shape_hint=[False, True]
+    )
     assert not sweep.problem(), sweep.problem()
 
 
@@ -99,16 +117,31 @@ def test_the_winograd_switch_changes_what_runs():
 def test_what_ncnn_cannot_do_is_a_skip():
     case = wb.case("ReLU", (16, 2, 2))
     for options in ({"precision": "fp16p"}, {"pad_channels": True}, {"rounding": "truncate"}):
-        assert wb.check(case, "ncnn", **options).verdict == "skip"
+        assert wb.check(case, "ncnn", pack=8, **options).verdict == "skip"
     for pack in (1, 4, 8, 16):
         report = wb.check(case, "ncnn", pack=pack)
         assert report.verdict == "skip" or report.ran.pack == pack
-    assert wb.check(wb.case("Convolution3D", (1, 1, 1, 1), num_output=1, kernel_w=1), "ncnn", precision="bf16s").verdict == "skip"
+    assert (
+        wb.check(
+            wb.case("Convolution3D", (1, 1, 1, 1), num_output=1, kernel_w=1),
+            "ncnn",
+            precision="bf16s",
+        ).verdict
+        == "skip"
+    )
 
 
 @pinned
 def test_the_audit_finds_faults_unprompted(tmp_path, capsys):
-    arguments = ["audit", "ncnn", "--variations", "0", "--json", "--html", str(tmp_path / "audit.html")]
+    arguments = [
+        "audit",
+        "ncnn",
+        "--variations",
+        "0",
+        "--json",
+        "--html",
+        str(tmp_path / "audit.html"),
+    ]
     assert main([*arguments, "--layer", "Softplus", "TanH"]) == 1
     faults = json.loads(capsys.readouterr().out)["faults"]
     assert {fault["layer"] for fault in faults} == {"Softplus"}

@@ -14,13 +14,26 @@ def test_a_sweep_prints_its_table_or_json(capsys, tmp_path):
     assert "reference  4     pass" in capsys.readouterr().out
     page = (tmp_path / "it.html").read_text()
     assert "data:image/png;base64" in page and "http" not in page.split("base64")[0]
-    assert main(["sweep", "Convolution c 1 1 a b 0=4 1=3 6=72", "--shape", "2x5x5", *QUICK, "--json"]) == 0
+    assert (
+        main(["sweep", "Convolution c 1 1 a b 0=4 1=3 6=72", "--shape", "2x5x5", *QUICK, "--json"])
+        == 0
+    )
     (cell,) = json.loads(capsys.readouterr().out)["cells"]
     assert (cell["layer"], cell["verdict"], cell["ran_pack"]) == ("Convolution", "pass", 4)
 
 
 def test_a_warning_fails_only_with_strict():
-    overflows = ["sweep", "Convolution", "--shape", "256,3,3", "--params", "num_output=64, kernel_w=3", "--data", "offset", *QUICK]
+    overflows = [
+        "sweep",
+        "Convolution",
+        "--shape",
+        "1024,3,3",
+        "--params",
+        "num_output=64, kernel_w=3",
+        "--data",
+        "offset",
+        *QUICK,
+    ]
     assert (main(overflows), main([*overflows, "--strict"])) == (0, 1)
 
 
@@ -49,7 +62,15 @@ def test_compare_reads_a_device_dump(tmp_path, capsys):
     x = wb.case("ReLU", (3, 4, 5)).inputs[0]
     np.save(tmp_path / "expected.npy", x)
     wb.convert_layout(x[None], "NCHW", "NC4HW4").astype(np.float16).tofile(tmp_path / "phone.bin")
-    arguments = ["compare", str(tmp_path / "expected.npy"), str(tmp_path / "phone.bin"), "--dtype", "float16", "--layout", "NC4HW4"]
+    arguments = [
+        "compare",
+        str(tmp_path / "expected.npy"),
+        str(tmp_path / "phone.bin"),
+        "--dtype",
+        "float16",
+        "--layout",
+        "NC4HW4",
+    ]
     assert main(arguments) == 0
     assert main([*arguments, "--epsilon", "1e-5"]) == 1
     assert "Worst at c=" in capsys.readouterr().out
@@ -57,7 +78,10 @@ def test_compare_reads_a_device_dump(tmp_path, capsys):
 
 def test_devices(capsys):
     assert main(["devices", "--json"]) == 0
-    assert [row["backend"] for row in json.loads(capsys.readouterr().out)][:2] == ["reference", "numba"]
+    assert [row["backend"] for row in json.loads(capsys.readouterr().out)][:2] == [
+        "reference",
+        "numba",
+    ]
 
 
 def test_notebooks_are_copied_and_never_overwritten(tmp_path):

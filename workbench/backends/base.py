@@ -43,6 +43,8 @@ class Result:
     damage: tuple[str, ...] = ()  # writes outside the outputs
     untouched: tuple[Array, ...] = ()  # for each output, the elements that still hold the fill
     dirty_lanes: bool = False  # an output's padding lanes are not zero
+    # An engine says that it left the precision aside. That is a skip, unless the result is wrong.
+    ignored: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

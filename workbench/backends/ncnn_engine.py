@@ -65,7 +65,14 @@ class Ncnn(Backend):
             else _as_integers(y, layout.dtype)
             for y, layout in zip(outputs, job.placement.outputs, strict=True)
         ]
-        return Result(tuple(outputs), self.confirmed(job, ran, net, raw), seconds)
+        ignored = self.ignored(net.layers()[len(case.inputs)], ran.precision)
+        return Result(tuple(outputs), self.confirmed(job, ran, net, raw), seconds, ignored=ignored)
+
+    def ignored(self, layer: Any, precision: str) -> str | None:
+        supported = {"bf16": layer.support_bf16_storage, "fp16": layer.support_fp16_storage}
+        if supported.get(precision[:4], True):
+            return None
+        return f"ncnn's {layer.type} ignores {precision} on this processor"
 
     def cast_input(self, job: Job) -> Array:
         """A Cast from a 16-bit format takes raw bits, which the wheel accepts only as float16."""
@@ -126,9 +133,6 @@ class Ncnn(Backend):
             raise Unsupported(
                 f"ncnn packs this case by {pack}, and cannot be held to {job.options.pack}"
             )
-        supported = {"bf16": layer.support_bf16_storage, "fp16": layer.support_fp16_storage}
-        if not supported.get(ran.precision[:4], True):
-            raise Unsupported(f"ncnn's {job.case.layer} ignores {ran.precision} on this processor")
         rounding = _cpu()["bf16 rounding"] if ran.precision == "bf16s" else "nearest"
         return _with_rounding(replace(ran, pack=pack), rounding, job.options)
 
@@ -165,6 +169,9 @@ class NcnnVulkan(Ncnn):
         if options.pack != 4:
             raise Unsupported("on Vulkan, ncnn always packs by 4")
         opt.use_vulkan_compute = True
+
+    def ignored(self, layer: Any, precision: str) -> None:
+        return None
 
     def widest_pack(self) -> int:
         return 4

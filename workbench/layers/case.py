@@ -212,11 +212,10 @@ def _needed(
     record: Layer, given: Mapping[str, Any], p: Params, shapes: Sequence[Shape]
 ) -> list[str]:
     """Less the sizes that follow from the rest, which would stand in the way of `replace`."""
-    derived = record.derive(p, shapes)
-    rest = {name: value for name, value in given.items() if name not in derived}
-    with suppress(WorkbenchError):
-        if len(rest) < len(given) and resolved(record, rest, shapes) == p:
-            return list(rest)
+    for size in sorted(record.derive(p, shapes).keys() & given.keys()):
+        rest = {name: value for name, value in given.items() if name != size}
+        with suppress(WorkbenchError):
+            given = rest if resolved(record, rest, shapes) == p else given
     return list(given)
 
 

@@ -24,6 +24,8 @@ def run(case: Case, backend: Any = "numba", **options: Any) -> tuple[Array, ...]
     trial = Trial(checked_case(case), parse_options(options), choose(backend))
     try:
         result = trial.run()
+        if result.ignored:
+            raise Unsupported(result.ignored)
     except (Unsupported, Crashed) as error:
         raise KernelError(_labelled(_not_run(error), trial, {})) from None
     finding = shape_finding(case.output_shapes, [y.shape for y in result.outputs])
@@ -88,6 +90,8 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
     report = verdict_on(
         trial, result.outputs, settings, guarded.unwritten, probed, guarded.findings
     )
+    if result.ignored and not report.failed:
+        raise Unsupported(result.ignored)
     return replace(
         report,
         ran=result.ran,
