@@ -83,12 +83,16 @@ class OnnxNode(Node):
     def evaluate(
         self, operands: Outputs, store: Callable[[Array], Array], only_weights: bool = False
     ) -> Outputs:
+        # A subgraph or a function has float32 constants of its own, and onnx.reference mixes no types.
+        has_body = self.proto.domain or any(each.HasField("g") for each in self.proto.attribute)
+        wide = np.float32 if has_body else np.float64
+
         def loaded(name: str, x: Array) -> Array:
             if not _is_float(x):
                 return x
             is_data = self.layer not in _ONLY_FIRST_IS_DATA or name == self.proto.input[0]
             is_stored = is_data and (name in self.weights or not only_weights)
-            return np.asarray(store(x) if is_stored else x, np.float64)
+            return np.asarray(store(x) if is_stored else x, wide)
 
         feeds = {name: loaded(name, x) for name, x in self._by_name(operands).items()}
         with _from_onnx("onnx.reference cannot evaluate it"):

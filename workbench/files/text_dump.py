@@ -15,13 +15,14 @@ _NUMBER = re.compile(
 _RULE = re.compile(r"\s*(-{3,}|={3,})\s*")  # ncnn's pretty_print ends each channel with one
 _MICROSOFT = re.compile(r"1\.#(INF|IND|QNAN|SNAN)0*")
 _WRAPPING = re.compile(
-    r"(^|\s)#.*|\b(np\.)?(array|tensor)\(|\b(dtype|device|grad_fn)=[^\s,)]+|(?<=nan)\(\w*\)|(?<=[0-9.])f\b"
+    r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*|\b(np\.)?(array|tensor)\(|\b(dtype|device|grad_fn)=[^\s,)]+|(?<=nan)\(\w*\)|(?<=[0-9.])f\b"
 )
 _SEPARATORS = re.compile(r'[\s,;\[\](){}"]+')
 _BARE_COMMA = re.compile(r"[0-9],[0-9]")
 _OTHER_SEPARATOR = re.compile(r'[0-9]"?[ \t;]+"?[+-]?[0-9]|"[+-]?[0-9]+,[0-9]')
 _ONE_WITH_A_COMMA = re.compile(r"[+-]?[0-9]+(,[0-9]+([eE][+-]?[0-9]+)?)?")
-_EMPTY_FIELD = re.compile(r"[0-9.] *[,;] *[,;][ ,;]*[+-]?[0-9.]")
+_EMPTY_FIELD = re.compile(r"(^|[0-9.] *[,;]) *[,;][ ,;]*[+-]?[0-9.]")
+_ACCOUNTING = re.compile(r"\([0-9.]+\)")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,11 @@ def parse_numbers(text: str) -> Printed:
             f"{at}, {line.strip()[:40]!r}, seems to have decimal or thousands commas. Print with"
             " decimal points alone, as the C locale does.",
         )
-        require(not _EMPTY_FIELD.search(line), f"{at} has an empty field between two numbers.")
+        require(not _EMPTY_FIELD.search(line), f"{at} has an empty field before a number.")
+        require(
+            not _ACCOUNTING.search(line),
+            f"{at} has a lone number in parentheses. If it is negative, use a minus sign.",
+        )
         words = [word for word in _SEPARATORS.split(line) if word]
         for word in words:
             found = _NUMBER.fullmatch(word)

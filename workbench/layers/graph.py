@@ -123,7 +123,9 @@ class Graph:
 
     def fed(self, name: str, values: Array) -> Array:
         """An input in the type that the model takes. A shape that cannot fit is refused."""
-        return values.astype(np.float32)
+        checked_shape(f"input {name!r}", values.shape)
+        with np.errstate(over="ignore"):
+            return values.astype(np.float32)
 
     def channels_first(self, values: Array) -> Array:
         return values

@@ -9,7 +9,7 @@ from workbench.files.ncnn_model import NcnnModel, read_ncnn
 from workbench.files.paths import as_path
 from workbench.files.tensor_file import IMAGES, read_tensor
 from workbench.layers.graph import Graph
-from workbench.tensors.arrays import Array, as_array, checked_shape
+from workbench.tensors.arrays import Array, as_array
 
 Sample = dict[str, Array]
 
@@ -95,9 +95,7 @@ def _sample(model: Graph, given: Any) -> Sample:
                 f"{values} is an image. Pass wb.read_tensor(path, shape=, mean=, norm=) for it.",
             )
             values = read_tensor(values)
-        array = as_array(f"input {name!r}", values)
-        checked_shape(f"input {name!r}", array.shape or (1,))
-        sample[name] = model.fed(name, array)
+        sample[name] = model.fed(name, as_array(f"input {name!r}", values))
     if isinstance(model, NcnnModel):
         try:
             model.shapes({name: x.shape for name, x in sample.items()})
