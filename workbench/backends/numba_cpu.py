@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.run import Launch, Run, dimensions
 from workbench.backends.worker import running
@@ -35,7 +37,18 @@ class Numba(Backend):
     def launch(self, launch: Launch, job: Job) -> float:
         arguments = launch_arguments(launch, job)
         signature = (*(each._numba_type_ for each in arguments[:-1]), launch.scalars.dtype)
-        return self.call(_built_in(launch.kernel, signature), arguments, launch.work[-1], job)
+        compiled, count = _built_in(launch.kernel, signature), launch.work[-1]
+        if job.options.threads == 1:
+            return self.call(compiled.entry_point, arguments, count, job)
+        # A record goes by its address, and an operation as a word that nothing reads.
+        scalars, words = np.array(launch.scalars), []
+        for buffer in launch.buffers.values():
+            words += [buffer.data.ctypes.data, *dimensions(buffer.layout)]
+        words += [0] * bool(launch.operation) + [scalars.ctypes.data]
+        entry = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+        team = _team(job.options.threads)
+        with running(self.timeout):
+            return team.run(entry, words, count)
 
     def call(
         self, kernel: Callable[..., None], arguments: Sequence[Any], count: int, job: Job
@@ -95,6 +108,13 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 
 
 @cache
+def _team(threads: int) -> Any:
+    from workbench.backends.numba_team import Team
+
+    return Team(threads)
+
+
+@cache
 def _target() -> tuple[str, str, str]:
     from numba.core.registry import cpu_target
 
@@ -116,7 +136,7 @@ def _shared_source() -> bytes:
 
 
 @cache
-def _built_in(name: str, signature: tuple[Any, ...]) -> Callable[..., None]:
+def _built_in(name: str, signature: tuple[Any, ...]) -> Any:
     """One cache file for each signature and each state of the helpers.
 
     numba's own cache goes stale when a helper in another file changes, and two processes that add
@@ -132,7 +152,8 @@ def _built_in(name: str, signature: tuple[Any, ...]) -> Callable[..., None]:
     copy.__qualname__ = f"{name}_{digest}"
     *tensors, scalars = signature
     arguments = (*tensors, numba.from_dtype(scalars), numba.int64, numba.int64)
-    return numba.njit(arguments, cache=True, **COMPILER_OPTIONS)(copy)
+    (compiled,) = numba.njit(arguments, cache=True, **COMPILER_OPTIONS)(copy).overloads.values()
+    return compiled
 
 
 COMPILER_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}

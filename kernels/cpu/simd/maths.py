@@ -104,25 +104,32 @@ def lane_max(x: Vec) -> Vec:
 
 def switch(index: Vec, default: Vec, branches: Sequence[Callable[[], Vec]]) -> Vec:
     """The branch that `index` picks, counting from 1, when the kernel runs."""
+    return _switched(index, [default], [lambda _, each=each: each() for each in branches])[0]
+
+
+def _switched(index: Vec, xs: Sequence[Vec], branches: Sequence[Any]) -> tuple[Vec, ...]:
     builder = index.builder
-    result = cgutils.alloca_once_value(builder, default.value)
+    results = [cgutils.alloca_once_value(builder, x.value) for x in xs]
     for number, branch in enumerate(branches, 1):
         with builder.if_then((index == number).value):
-            builder.store(branch().value, result)
-    return default.holding(builder.load(result))
+            for x, result in zip(xs, results, strict=True):
+                builder.store(branch(x).value, result)
+    return tuple(x.holding(builder.load(result)) for x, result in zip(xs, results, strict=True))
 
 
 @traced
 def activate(x: Vec, kind: Vec, alpha: Vec, beta: Vec) -> Vec:
     """ncnn's fused activations, by activation_type."""
-    if not x.is_float:
-        return x
+    return activate_each((x,), kind, alpha, beta)[0] if x.is_float else x
+
+
+def activate_each(xs: Sequence[Vec], kind: Vec, alpha: Vec, beta: Vec) -> tuple[Vec, ...]:
     branches = (
-        lambda: maximum(x, 0),
-        lambda: where(x < 0, x * alpha, x),
-        lambda: minimum(maximum(x, alpha), beta),
-        lambda: sigmoid(x),
-        lambda: x * tanh(softplus(x)),
-        lambda: x * minimum(maximum(fma(x, alpha, beta), 0), 1),
+        lambda x: maximum(x, 0),
+        lambda x: where(x < 0, x * alpha, x),
+        lambda x: minimum(maximum(x, alpha), beta),
+        lambda x: sigmoid(x),
+        lambda x: x * tanh(softplus(x)),
+        lambda x: x * minimum(maximum(fma(x, alpha, beta), 0), 1),
     )
-    return switch(kind, x, branches)
+    return _switched(kind, xs, branches)

@@ -196,13 +196,35 @@ def load(tensor: _Traced, index: Vec) -> Vec:
 @traced
 def store(tensor: _Traced, index: Vec, x: Vec) -> None:
     """Round and write a pack. Lanes past the last channel are written as zero."""
-    width = tensor.traits.width
+    width, last = tensor.traits.width, tensor.blocks - 1
+    real = where(index >= last * tensor.cstep, tensor.c - last * width, width)
+    _store_lanes(tensor, index, x, real)
+
+
+@traced
+def store_in(tensor: _Traced, block: Vec, position: Vec, x: Vec) -> None:
+    """As `store`, but which lanes are padding is worked out once for a whole loop over positions."""
+    real = tensor.c - block * tensor.traits.width
+    _store_lanes(tensor, block * tensor.cstep + position, x, real)
+
+
+def _store_lanes(tensor: _Traced, index: Vec, x: Vec, real: Vec) -> None:
     x = unified(x, lane_ids(tensor) < 0)[0]
-    if width > 1:
-        last = tensor.blocks - 1
-        real = where(index >= last * tensor.cstep, tensor.c - last * width, width)
+    if tensor.traits.width > 1:
         x = where(lane_ids(tensor) < real, x, x.holding(x.value.type(None)))
-    tensor.write(index * width, x)
+    tensor.write(index * tensor.traits.width, x)
+
+
+@traced
+def load_at(tensor: _Traced, element: Vec) -> Vec:
+    """A vector of the elements from this one on."""
+    return tensor.read(element, tensor.traits.width)
+
+
+@traced
+def store_at(tensor: _Traced, element: Vec, x: Vec) -> None:
+    """Round and write a vector from this element on. It knows nothing of padding lanes."""
+    tensor.write(element, x.spread(tensor.traits.width))
 
 
 @traced
@@ -228,6 +250,14 @@ def get(tensor: _Traced, element: Vec) -> Vec:
 def put(tensor: _Traced, element: Vec, x: Vec) -> None:
     """Round and write the first lane of `x` as one element."""
     tensor.write(element, x.spread(1))
+
+
+@traced
+def entry(table: _Traced, index: Vec) -> Vec:
+    """An element of a table of integers, as a plain number."""
+    return Vec(table.builder, table.builder.load(table.place(index, SCALAR)), "int", SCALAR).to(
+        "index"
+    )
 
 
 @traced

@@ -210,6 +210,8 @@ def _trace(function: Callable[..., Any], builder: ir.IRBuilder, kinds: Any, valu
     def enter(type_: Any, value: ir.Value) -> Any:
         if isinstance(type_, Traceable):
             return type_.enter(builder, value)
+        if isinstance(type_, types.UniTuple):
+            return tuple(enter(type_.dtype, x) for x in cgutils.unpack_tuple(builder, value))
         kind = {types.Boolean: "bool", types.Float: "float"}.get(type(type_), "index")
         plain = _PLAIN.get(kind, types.float32)
         return Vec(
@@ -225,9 +227,15 @@ def _result_type(function: Callable[..., Any], kinds: Any) -> Any:
         ir.VoidType(), [cpu_target.target_context.get_value_type(k) for k in kinds]
     )
     scratch = ir.Function(ir.Module(), signature, "scratch")
-    result = _trace(function, ir.IRBuilder(scratch.append_basic_block()), kinds, scratch.args)
+    builder = ir.IRBuilder(scratch.append_basic_block())
+    return _type_of(_trace(function, builder, kinds, scratch.args))
+
+
+def _type_of(result: Any) -> Any:
     if result is None:
         return types.none
+    if isinstance(result, tuple):
+        return types.UniTuple(_type_of(result[0]), len(result))
     if result.width == SCALAR:
         return _PLAIN.get(result.kind, types.float32)
     return VecType(result.kind, result.width)
@@ -240,7 +248,10 @@ def _register(key: Any, function: Callable[..., Any], *patterns: tuple[Any, ...]
     class Template(AbstractTemplate):
         def generic(self, args: Any, keywords: Any) -> Any:
             kinds = tuple(map(types.unliteral, args))
-            usable = all(isinstance(k, Traceable | types.Number | types.Boolean) for k in kinds)
+            items = (
+                k.dtype if isinstance(k, types.UniTuple) and not is_operator else k for k in kinds
+            )
+            usable = all(isinstance(k, Traceable | types.Number | types.Boolean) for k in items)
             if (
                 keywords
                 or not usable
@@ -253,6 +264,8 @@ def _register(key: Any, function: Callable[..., Any], *patterns: tuple[Any, ...]
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         result = _trace(function, builder, signature.args, values)
+        if isinstance(result, tuple):
+            return cgutils.pack_array(builder, [x.value for x in result])
         return context.get_dummy_value() if result is None else result.value
 
     Template.key = key
@@ -262,7 +275,10 @@ def _register(key: Any, function: Callable[..., Any], *patterns: tuple[Any, ...]
 
 
 def traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let kernels call `function`. Other traced functions call it as plain Python."""
+    """Let kernels call `function`. Other traced functions call it as plain Python.
+
+    It may take and give tuples of like vectors, which stay in registers. Its loops are unrolled.
+    """
     _register(function, function, (types.VarArg(types.Any),))
     return function
 

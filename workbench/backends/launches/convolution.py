@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.launches import cpu
 from workbench.backends.launches.quantization import quantize, rescale
 from workbench.backends.run import Run
 from workbench.layers import int8_convolution as int8
@@ -61,8 +62,11 @@ def _operands(run: Run, transposed: bool = False) -> dict[str, Buffer]:
 
 def _sums(run: Run, buffers: dict[str, Buffer], integer: bool) -> None:
     p = run.p
-    scalars = window_scalars(windows(p, run.x.layout.shape)) | activation_scalars(p)
+    geometry = windows(p, run.x.layout.shape)
+    scalars = window_scalars(geometry) | activation_scalars(p)
     scalars |= {"group": p.get("group", 1), "pad_value": p.pad_value}
+    if cpu.convolved(run, buffers, geometry, _is_depthwise(run), **scalars):
+        return
     kernel = "depthwise" if _is_depthwise(run) else "convolution"
     run.launch(kernel, buffers, integer=integer, **scalars)
 

@@ -1,0 +1,112 @@
+"""The tuned numba kernels: their verdicts, their agreement with the plain ones, and who meets them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench.backends.base import Job
+from workbench.backends.launches import cpu
+from workbench.backends.run import Run
+from workbench.layers.placement import place
+from workbench.options import FLOAT_PRECISIONS, PACKS
+
+PLAIN = {"convolution", "depthwise", "unary", "elemwise", "strided_copy"}
+
+
+def convolution(shape, outputs, layer="Convolution", **params):
+    return wb.case(layer, shape, num_output=outputs, bias_term=1, **params)
+
+
+def depthwise(shape, **params):
+    return convolution(shape, shape[0], "ConvolutionDepthWise", group=shape[0], **params)
+
+
+UNEVEN = {"kernel_w": 3, "kernel_h": 2, "stride_w": 2, "stride_h": 1, "dilation_h": 2}
+BORDER = {"pad_left": 2, "pad_right": 0, "pad_top": 1, "pad_bottom": 3, "pad_value": 0.3}
+LEAKY = {"activation_type": 2, "activation_params": [0.1]}
+AWKWARD = [
+    convolution((3, 9, 7), 48, **UNEVEN, **BORDER, **LEAKY),
+    convolution((16, 5, 5), 21, kernel_w=1, activation_type=4),
+    convolution((13, 3, 3), 16, kernel_w=3),
+    convolution((16, 8, 7), 16, kernel_w=3, stride_w=2, pad_left=-233),
+    convolution((16, 8, 8), 16, kernel_w=1, stride_w=3, pad_left=-234),
+    convolution((5, 23), 16, "Convolution1D", kernel_w=4, pad_left=1),
+    convolution((16, 3, 4, 5), 16, "Convolution3D", kernel_w=2, pad_left=1),
+    depthwise((48, 9, 7), **UNEVEN, **BORDER, **LEAKY),
+    depthwise((21, 3, 3), kernel_w=5, pad_left=2, activation_type=5),
+    wb.case("ReLU", (48, 5, 7), slope=0.1),
+    wb.case("ReLU", (80,), slope=0.1),
+    wb.case("Cast", (16, 3, 3), type_from=1, type_to=2),
+    wb.case("BinaryOp", (32, 7, 9), (32, 7, 9), op_type=1),
+    *(wb.case("Packing", (32, 5, 7), out_elempack=pack) for pack in PACKS),
+]
+USUAL = [
+    {"pack": 8, "pad_channels": True, "threads": 3},
+    {"pack": 1, "precision": "bf16s"},
+]
+OTHERS = [
+    *({"pack": n, "precision": p, "pad_channels": True} for n in PACKS for p in FLOAT_PRECISIONS),
+    {"pack": 8, "shape_hint": True, "threads": 2},
+    {"pack": 4, "precision": "fp16s", "rounding": "truncate", "cast_inputs": False},
+]
+
+
+def kernels_of(case, **options):
+    chosen = wb.Options(**options)
+    run = Run(Job(case, chosen, place(case, chosen)), target="numba")
+    run.plan()
+    return {launch.kernel for launch in run.launches}
+
+
+@pytest.mark.parametrize(
+    "options", [*USUAL, *(pytest.param(each, marks=pytest.mark.full) for each in OTHERS)], ids=str
+)
+@pytest.mark.parametrize("case", AWKWARD, ids=str)
+def test_a_tuned_kernel_gives_the_plain_ones_bits(case, options, monkeypatch):
+    plain = wb.check(case, **options)
+    for name, value in {
+        "LARGE_SUMS": 0,
+        "LARGE_TENSOR": 0,
+        "_STRIP_BYTES": 700,
+        "_STREAM_PIECE": 32,
+    }.items():
+        monkeypatch.setattr(cpu, name, value)
+    assert not kernels_of(case, **options) & PLAIN
+    tuned = wb.check(case, **options)
+    assert tuned.verdict == plain.verdict in ("pass", "warn"), tuned
+    assert tuned.actual[0].tobytes() == plain.actual[0].tobytes()
+
+
+LARGE = [
+    convolution((19, 23, 17), 21, kernel_w=3, pad_left=1),
+    depthwise((21, 61, 47), kernel_w=3, pad_left=1),
+    wb.case("ReLU", (24, 111, 101), slope=0.1),
+    wb.case("Packing", (24, 111, 101), out_elempack=1),
+]
+
+
+@pytest.mark.parametrize("case", LARGE, ids=str)
+def test_large_cases_pass_between_guard_pages(case):
+    options = {"pack": 8, "pad_channels": True, "threads": 2}
+    assert not kernels_of(case, **options) & PLAIN
+    assert wb.check(case, wb.backend("numba", isolate=True), **options).verdict == "pass"
+
+
+def test_a_users_kernel_meets_the_plain_launch():
+    source = wb.kernel_source(LARGE[0], "numba")
+    faulty = source.replace("total = load(bias_data, block)", "total = splat(y, 0.0)")
+    kernel = wb.backend(wb.numba_kernel(faulty), isolate=False)
+    assert wb.check(LARGE[0], kernel, pack=8, pad_channels=True).verdict == "fail"
+
+
+def test_callers_on_several_threads_can_share_the_helpers():
+    cases = [wb.case("ReLU", (24, 111, 101 + i), slope=0.1) for i in range(4)]
+
+    def agrees(case):
+        x = case.inputs[0]
+        return np.array_equal(wb.run(case, pack=8, threads=3)[0], np.where(x < 0, x * 0.1, x))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, cases * 5))

@@ -1,0 +1,147 @@
+"""Launches of the tuned numba kernels. Each function says whether it took the work.
+
+They take only large work: a tuned kernel costs a build, and small cases test the plain ones.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.backends.run import Run
+from workbench.layers.windows import Window
+from workbench.tensors.arrays import Array
+from workbench.tensors.buffer import Buffer
+from workbench.tensors.formats import FORMATS
+
+LARGE_SUMS = 400_000  # multiply-adds
+LARGE_TENSOR = 1 << 18  # elements
+
+# As in the kernels, which cannot be imported without numba.
+_TILE_BLOCKS, _TILE_POSITIONS, _DEPTHWISE_POSITIONS = 2, 6, 7
+_STREAM_WIDTH, _SHUFFLED_POSITIONS = 16, 16
+
+_STRIP_BYTES = 128 << 10  # of the input: a part of any second-level cache
+_STREAM_PIECE = 1 << 14  # elements
+
+
+def convolved(
+    run: Run,
+    buffers: Mapping[str, Buffer],
+    geometry: Sequence[Window],
+    depthwise: bool,
+    **scalars: Any,
+) -> bool:
+    """`buffers` and `scalars` are those of the plain kernel."""
+    x, weights, bias, y = buffers.values()
+    if (
+        run.target != "numba"
+        or x.layout.dtype not in FORMATS
+        or x.layout.shape[1:] != tuple(w.length for w in geometry)
+        or math.prod(weights.layout.shape) * y.layout.size < LARGE_SUMS
+        or (y.layout.size < _DEPTHWISE_POSITIONS if depthwise else scalars["group"] > 1)
+    ):
+        return False
+    # The copy is in float32, so that each input is widened once and pad_value is not rounded.
+    lengths = tuple(w.before + w.length + w.after for w in geometry)
+    shape, pack = (x.layout.channels, *lengths), x.layout.pack
+    origins = _grid(lengths, [np.arange(w.outputs) * w.stride for w in geometry]) * pack
+    steps = _grid(lengths, [np.arange(w.kernel) * w.dilation for w in geometry]) * pack
+    operands = {"x": x, "weight_data": weights, "bias_data": bias}
+    if depthwise:
+        operands |= {"padded": run.scratch(shape, pack=pack)} | _tables(run, origins, steps)
+        run.launch("tiled_depthwise", operands | {"y": y}, **scalars)
+        return True
+    if shape != x.layout.shape or x.layout.dtype != "float32":
+        operands["x"] = run.scratch(shape, pack=pack)
+        run.launch("pad", {"x": x, "y": operands["x"]}, **scalars)
+    layout = operands["x"].layout
+    block, lane = np.divmod(np.arange(layout.channels), pack)
+    steps = (steps[:, None] + block * layout.cstep * pack + lane).ravel()
+    operands |= _tables(run, origins, steps) | {"y": y}
+    strip = _strip(y.layout.size, layout.nbytes, run.job.options.threads)
+    pieces = math.ceil(y.layout.size / strip) * math.ceil(y.layout.blocks / _TILE_BLOCKS)
+    run.launch("tiled_convolution", operands, work=(pieces,), strip=strip, **scalars)
+    return True
+
+
+def _grid(shape: Sequence[int], indices: Sequence[Array]) -> Array:
+    """The flat index of each combination of indices, one along each axis."""
+    return np.ravel(np.ravel_multi_index(np.ix_(*indices), shape))
+
+
+def _tables(run: Run, origins: Array, steps: Array) -> dict[str, Buffer]:
+    return {
+        name: run.constant(f"the windows' {name}", table, dtype="int32")
+        for name, table in (("origins", origins), ("steps", steps))
+    }
+
+
+def _strip(positions: int, input_bytes: int, threads: int) -> int:
+    """Whole tiles, so that no two threads store one position."""
+    strips = math.ceil(input_bytes / _STRIP_BYTES)
+    if strips > 1:
+        strips += -strips % threads
+    return math.ceil(positions / strips / _TILE_POSITIONS) * _TILE_POSITIONS
+
+
+def streamed(
+    run: Run,
+    operation: str,
+    operands: Sequence[Buffer],
+    y: Buffer,
+    alpha: float = 0.0,
+    beta: float = 0.0,
+) -> bool:
+    """Two operands, or one and the parameters."""
+    layout = y.layout
+    if len(operands) > 2 or not _large_and_alike(run, [*operands, y]):
+        return False
+    if any(x.layout.pack != layout.pack for x in operands):
+        return False
+    has_gaps = any(each.layout.cstep > layout.size for each in (*operands, y))
+    rows = layout.blocks if has_gaps else 1
+    length = math.prod(layout.shape) // rows
+    run.launch(
+        "streamed",
+        {"a": operands[0], "b": operands[-1], "y": y},
+        work=(rows * math.ceil(length / _STREAM_PIECE),),
+        pack=_STREAM_WIDTH,
+        integer=layout.dtype not in FORMATS,
+        operation=operation,
+        binary=len(operands) == 2,
+        alpha=float(alpha),
+        beta=float(beta),
+        length=length,
+        piece=_STREAM_PIECE,
+    )
+    return True
+
+
+def copied(run: Run, x: Buffer, y: Buffer) -> bool:
+    """Into any pack and format."""
+    layout, wide = y.layout, max(x.layout.pack, y.layout.pack)
+    if x.layout.pack == layout.pack:
+        return streamed(run, "identity", [x], y)
+    if layout.size < _SHUFFLED_POSITIONS or not _large_and_alike(run, [x, y]):
+        return False
+    work, integer = (layout.channels // wide,), layout.dtype not in FORMATS
+    run.launch("shuffled_repack", {"x": x, "y": y}, work=work, pack=wide, integer=integer)
+    return True
+
+
+def _large_and_alike(run: Run, buffers: Sequence[Buffer]) -> bool:
+    """Of one shape, with neither strides nor padding lanes."""
+    shape = buffers[0].layout.shape
+    return (
+        run.target == "numba"
+        and math.prod(shape) >= LARGE_TENSOR
+        and all(
+            each.shape == shape and not each.strides and each.channels % each.pack == 0
+            for each in (buffer.layout for buffer in buffers)
+        )
+    )
+
+
+LAUNCHES: dict[str, Any] = {}  # other launch functions call these
