@@ -186,6 +186,8 @@ class _Encoder:
             )
         elif callable(value):
             value = SavedFunction(literal(value))
+        elif isinstance(value, Tensors):  # a comparison's has yet to make its budget
+            value = Tensors(*(getattr(value, each.name) for each in dataclasses.fields(Tensors)))
         kind = type(value).__name__
         assert _RECORDS[kind] is type(value) and dataclasses.is_dataclass(value)
         names = (each.name for each in dataclasses.fields(value) if not each.metadata.get("live"))

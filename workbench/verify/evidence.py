@@ -86,14 +86,23 @@ class Evidence:
         return worst_element(self.tensors(), mask)
 
 
-def worst_element(tensors: Tensors, mask: Array, allowance: str = "budget") -> str:
-    ratios = np.where(mask, over(tensors.error, tensors.budget), -1)
-    flat = int(np.where(ratios == ratios.max(), tensors.error, -1).argmax())
-    expected, actual = float(tensors.expected.flat[flat]), float(tensors.actual.flat[flat])
-    digits = next((n for n in range(4, 12) if f"{expected:.{n}g}" != f"{actual:.{n}g}"), 4)
+def worst_element(tensors: Tensors, mask: Array) -> str:
+    flat = worst_index(tensors.error, tensors.budget, mask)
+    budget = f"budget {tensors.budget.flat[flat]:.2g}"
+    return element_text(tensors.expected, tensors.actual, flat, budget)
+
+
+def worst_index(error: Array, budget: Array, mask: Array) -> int:
+    ratios = np.where(mask, over(error, budget), -1)
+    return int(np.where(ratios == ratios.max(), error, -1).argmax())
+
+
+def element_text(expected: Array, actual: Array, flat: int, allowance: str) -> str:
+    wanted, got = float(expected.flat[flat]), float(actual.flat[flat])
+    digits = next((n for n in range(4, 12) if f"{wanted:.{n}g}" != f"{got:.{n}g}"), 4)
     return (
-        f"Worst at {index_text(flat, mask.shape)}: expected {expected:.{digits}g},"
-        f" actual {actual:.{digits}g}, {allowance} {tensors.budget.flat[flat]:.2g}"
+        f"Worst at {index_text(flat, expected.shape)}: expected {wanted:.{digits}g},"
+        f" actual {got:.{digits}g}, {allowance}"
     )
 
 

@@ -1,7 +1,8 @@
 """Other harnesses' own tests, for comparison with ours. An unexpected NaN fails under each."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -9,40 +10,95 @@ import numpy as np
 
 from workbench.errors import one_of, require
 from workbench.tensors.arrays import Array, as_array
-from workbench.verify.evidence import worst_element
-from workbench.verify.overview import Tensors
+from workbench.verify.evidence import element_text, worst_index
+from workbench.verify.overview import Tensors, error_of, over
 from workbench.verify.report import Finding, Report
 
 # ncnn widens its epsilon with the precision.
 _NCNN_FACTOR = {"fp16p": 100, "fp16s": 100, "bf16s": 100, "fp16a": 1000}
+_CHUNK = 1 << 14  # elements; their float64 temporaries stay in cache
+_LARGE = 1 << 22  # below this, numpy is done long before numba has loaded
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The larger of `floor` and `relative` × the larger finite magnitude of the two elements."""
+
+    floor: float
+    relative: float = 0.0
+    strict: bool = False  # the relative test does not admit equality
+    of_largest: bool = False  # `floor` is a share of the largest finite |expected|
+    symmetric_int8: bool = False  # int8 must be equal, except that -128 stands for -127
+
+    def given(self, largest: float) -> "Allowance":
+        return Allowance(self.floor * largest) if self.of_largest else self
+
+    def of(self, expected: Array, actual: Array) -> Array:
+        if self.symmetric_int8 and expected.dtype == np.int8:
+            return ((expected == -127) & (actual == -128)).astype(np.float64)
+        relative = self.relative * np.maximum(_size(expected), _size(actual))
+        return np.maximum(self.floor, np.nextafter(relative, 0) if self.strict else relative)
+
+
+# From epsilon to the allowance, and the default epsilon.
+RULES: dict[str, tuple[Callable[[float], Allowance], float]] = {
+    "ncnn": (lambda epsilon: Allowance(epsilon, epsilon, strict=True, symmetric_int8=True), 1e-3),
+    # It holds the mean error and the signed mean to the same epsilon, which the largest implies.
+    "megengine": (lambda epsilon: Allowance(epsilon, epsilon), 1e-3),
+    "mnn": (lambda epsilon: Allowance(epsilon, of_largest=True), 0.05),
+}
+
+
+class _Ruled(Tensors):
+    """Its budget, which is also its limit, is made only when asked for."""
+
+    allowance: Allowance
+
+    def __init__(self, expected: Array, actual: Array, allowance: Allowance) -> None:
+        vars(self).update(expected=expected, actual=actual, allowance=allowance)
+
+    @cached_property
+    def budget(self) -> Array:  # type: ignore[override]
+        return self.allowance.of(self.expected, self.actual)
+
+    @property
+    def limit(self) -> Array:  # type: ignore[override]
+        return self.budget
 
 
 def _size(values: Array) -> Array:
     return np.nan_to_num(np.abs(values, dtype=np.float64), copy=False, posinf=0)
 
 
-def _ncnn(expected: Array, actual: Array, epsilon: float) -> Array:
-    if expected.dtype == np.int8:
-        return ((expected == -127) & (actual == -128)).astype(np.float64)
-    # Its absolute test admits equality; its relative test does not.
-    relative = epsilon * np.maximum(_size(expected), _size(actual))
-    return np.maximum(epsilon, np.nextafter(relative, 0))
+def _chunks(array: Array) -> Iterator[Array]:
+    flat: Any = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    return (flat[start : start + _CHUNK] for start in range(0, array.size, _CHUNK))
 
 
-def _megengine(expected: Array, actual: Array, epsilon: float) -> Array:
-    # It holds the mean error and the signed mean to the same epsilon, which the largest implies.
-    return epsilon * np.maximum(np.maximum(_size(expected), _size(actual)), 1)
+def _scan(expected: Array, actual: Array, allowance: Allowance) -> tuple[Allowance, int, int]:
+    """The allowance for this pair, how many elements are over it, and the flat index of the worst."""
+    pair = (expected, actual)
+    if expected.size >= _LARGE and all(
+        x.dtype == np.float32 and x.flags.c_contiguous for x in pair
+    ):
+        from workbench.verify.quick_scan import mismatches, screen
 
-
-def _mnn(expected: Array, actual: Array, epsilon: float) -> Array:
-    return np.full(expected.shape, epsilon * _size(expected).max(initial=0))
-
-
-RULES: dict[str, tuple[Callable[[Array, Array, float], Array], float]] = {
-    "ncnn": (_ncnn, 1e-3),
-    "megengine": (_megengine, 1e-3),
-    "mnn": (_mnn, 0.05),
-}
+        wanted, got = expected.reshape(-1), actual.reshape(-1)
+        errors, largest = screen(wanted, got, allowance.relative)
+        a = allowance.given(largest)
+        return a, *mismatches(wanted, got, errors, a.floor, a.relative, a.strict)
+    if allowance.of_largest:
+        allowance = allowance.given(max((_size(x).max() for x in _chunks(expected)), default=0))
+    count, worst = 0, (-1.0, -1.0, 0)
+    for number, (wanted, got) in enumerate(zip(*map(_chunks, pair), strict=True)):
+        error, allowed = error_of(wanted, got), allowance.of(wanted, got)
+        bad = error > allowed
+        if bad.any():
+            i = worst_index(error, allowed, bad)
+            count += int(bad.sum())
+            # Negated, so that of equals the first wins.
+            worst = max(worst, (float(over(error[i], allowed[i])), error[i], -number * _CHUNK - i))
+    return allowance, count, -worst[2]
 
 
 def rule_settings(rule: str | None, epsilon: float | None) -> dict[str, Any]:
@@ -71,18 +127,18 @@ def shape_finding(expected: Any, actual: Any) -> Finding | None:
 def under_rule(
     pairs: list[tuple[Array, Array]], rule: str, epsilon: float | None, precision: str = "fp32"
 ) -> Report:
-    allowance, default = RULES[rule]
-    epsilon = default if epsilon is None else epsilon
+    allowance_for, default = RULES[rule]
+    epsilon = default if epsilon is None else float(epsilon)
     epsilon *= _NCNN_FACTOR.get(precision, 1) if rule == "ncnn" else 1
     tensors, findings = [], []
     for expected, actual in pairs:
-        allowed = allowance(expected, actual, epsilon)
-        tensors.append(Tensors(expected, actual, allowed, allowed))
-        bad = tensors[-1].error > allowed
-        if bad.any():
-            worst = worst_element(tensors[-1], bad, "allowed")
+        allowance, count, worst = _scan(expected, actual, allowance_for(epsilon))
+        tensors.append(_Ruled(expected, actual, allowance))
+        if count:
+            allowed = allowance.of(expected.flat[worst : worst + 1], actual.flat[worst : worst + 1])
+            text = element_text(expected, actual, worst, f"allowed {allowed[0]:.2g}")
             findings.append(
-                Finding("mismatch", f"{bad.sum():,} of {bad.size:,} elements differ. {worst}")
+                Finding("mismatch", f"{count:,} of {expected.size:,} elements differ. {text}")
             )
     summary = f"By {rule}'s rule, with epsilon {epsilon:g}."
     if not any(expected.size for expected, _ in pairs):
