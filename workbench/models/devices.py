@@ -63,6 +63,10 @@ class Device:
         """Its outputs on what the earlier layers really gave."""
         return Seen(step(node, operands, options))
 
+    def storing(self, options: Options) -> Options:
+        """The options under which emulation holds the weights as `own` did."""
+        return options
+
     def notes(self) -> tuple[str, ...]:
         return ()
 
@@ -75,11 +79,14 @@ class Kernels(Device):
         self._skips: Counter[str] = Counter()
         self._ran = False
 
+    def storing(self, options: Options) -> Options:
+        return replace(options, rounding=options.rounding or "nearest")
+
     def own(self, node: Node, operands: Outputs, options: Options) -> Outputs:
         try:
             return step(node, operands, options, runner(self.backend))
         except KernelError:
-            return super().own(node, operands, options)
+            return step(node, operands, self.storing(options))
 
     def real(self, node: Node, operands: Outputs, options: Options) -> Seen:
         reports = []
@@ -156,32 +163,8 @@ class Dumps(Device):
             if has_inputs and node.layer == "Split":
                 self._known |= dict.fromkeys(node.outputs, self._known[node.inputs[0]])
             return Seen(outputs)
-        work = node.work(operands)
-        if (
-            work
-            and len(work.cases) == 1
-            and has_inputs
-            and all(blob in self._known for blob in node.outputs)
-        ):
-            case = work.cases[0]
-            # The positions of the case's outputs within the node's.
-            places = work.assemble([[np.arange(np.prod(s)).reshape(s) for s in case.output_shapes]])
-            if all(
-                p.dtype.kind == "i" and p.size == np.prod(s)
-                for p, s in zip(places, case.output_shapes, strict=True)
-            ):
-                actual = tuple(
-                    y.ravel()[np.argsort(p, None)].reshape(s)
-                    for y, p, s in zip(outputs, places, case.output_shapes, strict=True)
-                )
-                printed = [
-                    [self._known[blob] for blob in blobs] for blobs in (node.inputs, node.outputs)
-                ]
-                trial = _Elsewhere(case, for_case(case, options), None, {}, *printed)
-                return _judged(
-                    outputs,
-                    [replace(verdict_on(trial, actual, {}), case=case, options=trial.options)],
-                )
+        if report := self._verdict(node, operands, outputs, options):
+            return _judged(outputs, [report])
         error = measure.relative(
             measure.squared_error(predicted, outputs), measure.energy(predicted)
         )
@@ -193,6 +176,24 @@ class Dumps(Device):
                 " Its inputs were not dumped, so the fault may be in any layer since the last dump."
             )
         return Seen(outputs, "suspect", finding)
+
+    def _verdict(
+        self, node: Node, operands: Outputs, outputs: Outputs, options: Options
+    ) -> Report | None:
+        """None unless the node is one case, and all that it read and wrote is known."""
+        work = node.work(operands)
+        if (
+            not work
+            or len(work.cases) > 1
+            or not self._known.keys() >= {*node.inputs, *node.outputs}
+        ):
+            return None
+        case = work.cases[0]
+        # A node only ever reshapes its case's outputs.
+        actual = tuple(y.reshape(s) for y, s in zip(outputs, case.output_shapes, strict=True))
+        printed = ([self._known[blob] for blob in each] for each in (node.inputs, node.outputs))
+        trial = _Elsewhere(case, for_case(case, options), None, {}, *printed)
+        return replace(verdict_on(trial, actual, {}), case=case, options=trial.options)
 
     def _usual_error(self, node: Node, operands: Outputs, options: Options) -> float:
         """What emulation, with no dumps, has lost by this layer."""

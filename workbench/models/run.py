@@ -1,7 +1,10 @@
 """A whole model on a back end, with some layers kept in fp32."""
 
+import weakref
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -67,12 +70,22 @@ class Runs:
             advance(self.model, node, blobs, outputs)
         return blobs
 
+    @cached_property
+    def _weights(self) -> Any:
+        """A file for the worker to read: sending it the bytes took longer than a run."""
+        assert isinstance(self.model, NcnnModel)
+        file = NamedTemporaryFile(prefix="workbench-", suffix=".bin")  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        file.write(self.model.data)
+        file.flush()
+        return file
+
     def _whole(self, engine: Ncnn, model: NcnnModel, keep: Collection[str]) -> list[Blobs]:
         task = partial(
             _on_ncnn,
             engine,
             model.param_text(keep),
-            model.data,
+            self._weights.name,
             self.options,
             self.fed,
             model.outputs,
@@ -90,9 +103,14 @@ class Runs:
 
 
 def _on_ncnn(
-    engine: Ncnn, param: str, data: bytes, options: Options, fed: list[Sample], names: Sequence[str]
+    engine: Ncnn,
+    param: str,
+    weights: str,
+    options: Options,
+    fed: list[Sample],
+    names: Sequence[str],
 ) -> list[Blobs]:
-    net = engine.whole(param, data, options)
+    net = engine.whole(param, Path(weights).read_bytes(), options)
     results = []
     for sample in fed:
         with running(engine.timeout):

@@ -194,7 +194,7 @@ class Trace:
                 )
         tightest = min(self.rows, key=lambda row: row.headroom)
         lines.append(
-            f"least headroom to 65504: {tightest.headroom:.3g}× in {tightest.layer} {tightest.name}"
+            f"least headroom to 65504: {times(tightest.headroom)} in {tightest.layer} {tightest.name}"
         )
         return f"{self.headline}\n" + textwrap.indent("\n".join([*lines, *self.notes]), "  ")
 
@@ -206,6 +206,10 @@ class Trace:
 
 def percent(error: float) -> str:
     return f"{float(f'{100 * error:.2g}'):g}%" if math.isfinite(error) else "not finite"
+
+
+def times(factor: float) -> str:
+    return f"{factor:,.0f}×" if 100 <= factor < 1e9 else f"{factor:.2g}×"
 
 
 def preformatted(result: object) -> str:

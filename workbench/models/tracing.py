@@ -98,7 +98,7 @@ def _walk(
         exact = step(node, operands, EXACT, sums)
         seen = device.real(node, operands_of(node, lossy), asked)
         own = device.own(node, operands, asked)
-        row = _row(model, node, asked, operands, sums, exact, own, seen)
+        row = _row(model, node, device.storing(asked), operands, sums, exact, own, seen)
         yield (
             replace(
                 row, overflow=_overflow(node, row, asked, operands_of(node, lossy), exact, seen)

@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 from ipyevents import Event
 
-from workbench.models.trace import Row, Trace, preformatted
+from workbench.models.trace import Row, Trace, preformatted, times
 from workbench.views.report_view import LABELLED, Controls
 from workbench.views.trace import ERRORS, TracePanels, layer_figure, row_text
 
@@ -71,7 +71,7 @@ class TraceExplorer(Controls):
         self.image.value = self.panels.mark(self.layer.index).png()
         self.panels.figure.set_layout_engine("none")  # laid out once, which is most of a drawing
         numbers = (
-            f"values from {row.low:.4g} to {row.high:.4g}; headroom {row.headroom:.3g}×;"
+            f"values from {row.low:.4g} to {row.high:.4g}; headroom {times(row.headroom)};"
             f" underflow {row.underflow:.2%}; SQNR {row.sqnr:.1f} dB; worst channels {row.worst_channels}"
         )
         verdict = self.trace.reports.get(row.name) or row.finding
