@@ -58,11 +58,11 @@ class _Ruled(Tensors):
         vars(self).update(expected=expected, actual=actual, allowance=allowance)
 
     @cached_property
-    def budget(self) -> Array:  # type: ignore[override]
+    def budget(self) -> Array:
         return self.allowance.of(self.expected, self.actual)
 
     @property
-    def limit(self) -> Array:  # type: ignore[override]
+    def limit(self) -> Array:
         return self.budget
 
 
@@ -85,8 +85,9 @@ def _scan(expected: Array, actual: Array, allowance: Allowance) -> tuple[Allowan
 
         wanted, got = expected.reshape(-1), actual.reshape(-1)
         errors, largest = screen(wanted, got, allowance.relative)
-        a = allowance.given(largest)
-        return a, *mismatches(wanted, got, errors, a.floor, a.relative, a.strict)
+        rule = allowance.given(largest)
+        count, index = mismatches(wanted, got, errors, rule.floor, rule.relative, rule.strict)
+        return rule, count, index
     if allowance.of_largest:
         allowance = allowance.given(max((_size(x).max() for x in _chunks(expected)), default=0))
     count, worst = 0, (-1.0, -1.0, 0)
