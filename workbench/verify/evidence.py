@@ -63,7 +63,7 @@ class Evidence:
         beyond = self.error > limit
         if format and beyond.any():
             # At the top of the range, a store may give infinity or saturate.
-            outward = self.actual * np.sign(np.where(beyond, self.expected, 1))
+            outward = np.where(self.expected < 0, -self.actual, self.actual)
             beyond &= ~((outward == np.inf) & (np.abs(self.expected) + limit > format.largest))
             beyond &= ~((outward >= format.largest / 2) & self.too_large)
         return beyond if self.unwritten is None else beyond | self.unwritten

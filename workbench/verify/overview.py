@@ -61,7 +61,7 @@ class Tensors:
     def elements(self, index: Array) -> Array:
         picked = np.zeros(index.shape, ELEMENT)
         picked["index"] = index
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             for name in (ELEMENT.names or ())[1:]:
                 if getattr(self, name) is not None:
                     picked[name] = getattr(self, name).take(index)
