@@ -39,6 +39,7 @@ score: env
 	$(BIN)/python -m benchmarks.score
 
 bench: env
+	$(BIN)/pip install --quiet -e ".[bench]"
 	$(BIN)/python -m benchmarks
 
 # Run the notebooks again and save their outputs, which nbval compares against.

@@ -11,7 +11,8 @@ CELL = """
 import ipywidgets, matplotlib.pyplot as plt, numpy as np, workbench as wb
 case = wb.cases("Convolution3D")[0]
 display(wb.explore(case))
-choice, output = ipywidgets.Dropdown(description="peer", options=["fp32", "fp16s", "bf16s"]), ipywidgets.Output()
+choice = ipywidgets.Dropdown(description="peer", options=["fp32", "fp16s", "bf16s"])
+output = ipywidgets.Output()
 
 def draw(change=None):
     report = wb.check(case, precision=choice.value)
@@ -19,7 +20,8 @@ def draw(change=None):
     with output:
         output.clear_output(wait=True)
         figure, panels = plt.subplots(1, 4, figsize=(10, 5.8), layout="constrained")
-        for axes, image in zip(panels, (error.max((2, 3)), error[0, 0], error.max((1, 3)), error.max((0, 1)))):
+        images = error.max((2, 3)), error[0, 0], error.max((1, 3)), error.max((0, 1))
+        for axes, image in zip(panels, images):
             figure.colorbar(axes.imshow(image, norm="log", aspect="auto"), label="error / budget")
             axes.set(xlabel="x", ylabel="y", title=choice.value)
         plt.show()
@@ -30,7 +32,8 @@ display(choice, output)
 """
 # Resolves once the picture has a new source and has been decoded and painted.
 TIME_A_CHANGE = """async ([select, value, selector]) => {
-    const source = () => document.querySelector(selector)?.src, frame = () => new Promise(requestAnimationFrame);
+    const source = () => document.querySelector(selector)?.src;
+    const frame = () => new Promise(requestAnimationFrame);
     const before = source(), start = performance.now();
     select.selectedIndex = [...select.options].findIndex(option => option.textContent == value);
     select.dispatchEvent(new Event("change", {bubbles: true}));
@@ -55,4 +58,10 @@ def measurements():
                 times[label].append(page.evaluate(TIME_A_CHANGE, [select, value, selector]))
                 page.wait_for_timeout(300)
     ours, peer = map(statistics.median, times.values())
-    yield "The explorer, from a control to new pixels", "a new four-panel figure in an Output", ours, peer, 3.0
+    yield (
+        "The explorer, from a control to new pixels",
+        "a new four-panel figure in an Output",
+        ours,
+        peer,
+        3.0,
+    )

@@ -26,7 +26,9 @@ def model(scale):
     lines = [f"Convolution c{i} 1 1 b{i} b{i + 1} 0=16 1=3 4=1 6=2304 9=4" for i in range(depth)]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "deep.param"
-        path.write_text("\n".join(["7767517", f"{depth + 1} {depth + 1}", "Input in 0 1 b0", *lines]))
+        path.write_text(
+            "\n".join(["7767517", f"{depth + 1} {depth + 1}", "Input in 0 1 b0", *lines])
+        )
         loaded = wb.load_model(path, seed=0)
     x = np.random.default_rng(0).normal(size=(16, 96, 96))
     return lambda: wb.trace(loaded, {"b0": x}, precision="bf16s")
@@ -42,7 +44,13 @@ def peak(work):
 
 def main():
     print("\n| Ten times the | Time | Peak memory |\n|---|---|---|")
-    for name, make in (("rows of a convolution", tensor), ("cases of a sweep", sweep), ("layers of a trace", model)):
+    for name, make in (
+        ("rows of a convolution", tensor),
+        ("cases of a sweep", sweep),
+        ("layers of a trace", model),
+    ):
         small, large = make(1), make(10)
         (time_1, time_10), (peak_1, peak_10) = best_of(3, small, large), map(peak, (small, large))
-        print(f"| {name} | × {time_10 / time_1:.1f} | × {peak_10 / peak_1:.1f} ({peak_10 / 2**20:.0f} MiB) |")
+        print(
+            f"| {name} | × {time_10 / time_1:.1f} | × {peak_10 / peak_1:.1f} ({peak_10 / 2**20:.0f} MiB) |"
+        )

@@ -16,14 +16,38 @@ from workbench.backends.run import Run
 from workbench.layers.placement import place, rounded
 
 PRECISIONS = ("fp32", "fp16s", "fp16a", "bf16s")
-STORAGE = {"fp32": np.float32, "fp16s": np.float16, "fp16a": np.float16, "bf16s": ml_dtypes.bfloat16}
-CHANNELS = [(1, 1), (4, 13), (13, 4), (12, 12), (8, 12), (8, 13), (13, 8), (12, 16), (15, 15), (16, 24)]
+STORAGE = {
+    "fp32": np.float32,
+    "fp16s": np.float16,
+    "fp16a": np.float16,
+    "bf16s": ml_dtypes.bfloat16,
+}
+CHANNELS = [
+    (1, 1),
+    (4, 13),
+    (13, 4),
+    (12, 12),
+    (8, 12),
+    (8, 13),
+    (13, 8),
+    (12, 16),
+    (15, 15),
+    (16, 24),
+]
 
 
 def small_convolutions():
     sizes, kernels = ((9, 7), (18, 17), (25, 33)), itertools.product((1, 2, 3, 4, 5, 7), (1, 2))
     return [
-        wb.case("Convolution", (c, *size), num_output=out, kernel_w=k, stride_w=stride, pad_left=k // 2, bias_term=1)
+        wb.case(
+            "Convolution",
+            (c, *size),
+            num_output=out,
+            kernel_w=k,
+            stride_w=stride,
+            pad_left=k // 2,
+            bias_term=1,
+        )
         for size, (c, out), (k, stride) in itertools.product(sizes, CHANNELS, kernels)
     ]
 
@@ -31,10 +55,16 @@ def small_convolutions():
 def bare_cell(case, pack, precision):
     """What one writes without the workbench: run ncnn, compute in float64, assert_allclose."""
     p = case.params
-    x, w, b = (a.astype(STORAGE[precision]).astype(np.float32) for a in (*case.inputs, *case.weights.values()))
+    x, w, b = (
+        a.astype(STORAGE[precision]).astype(np.float32)
+        for a in (*case.inputs, *case.weights.values())
+    )
     net = ncnn.Net()
     net.opt.num_threads, net.opt.use_packing_layout = 1, pack > 1
-    net.opt.use_fp16_storage, net.opt.use_bf16_storage = precision.startswith("fp16"), precision == "bf16s"
+    net.opt.use_fp16_storage, net.opt.use_bf16_storage = (
+        precision.startswith("fp16"),
+        precision == "bf16s",
+    )
     net.opt.use_fp16_arithmetic = precision == "fp16a"
     params = f"0={p.num_output} 1={p.kernel_w} 3={p.stride_w} 4={p.pad_left} 5=1 6={w.size}"
     net.load_param_mem(f"7767517\n2 2\nInput a 0 1 a\nConvolution b 1 1 a b {params}\n")
@@ -44,8 +74,12 @@ def bare_cell(case, pack, precision):
     extractor.input("a", ncnn.Mat(x).clone())
     actual = np.array(extractor.extract("b")[1])
     padded = np.pad(x.astype(np.float64), [(0, 0), *[(p.pad_left,) * 2] * 2])
-    windows = np.lib.stride_tricks.sliding_window_view(padded, w.shape[2:], (1, 2))[:, :: p.stride_w, :: p.stride_w]
-    expected = np.tensordot(w.astype(np.float64), windows, ((1, 2, 3), (0, 3, 4))) + b[:, None, None]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, w.shape[2:], (1, 2))[
+        :, :: p.stride_w, :: p.stride_w
+    ]
+    expected = (
+        np.tensordot(w.astype(np.float64), windows, ((1, 2, 3), (0, 3, 4))) + b[:, None, None]
+    )
     epsilon = {"fp32": 1e-3, "fp16a": 1.0}.get(precision, 0.1)
     np.testing.assert_allclose(actual, expected, rtol=epsilon, atol=epsilon)
 
@@ -71,10 +105,14 @@ def edited_cell(packs, precisions, target):
 
     def edited():
         """A change that no cache has seen, and that the compiler cannot drop."""
-        return wb.kernel_source(case).replace("vec total =", f"if (p.group == {uuid.uuid4().int % 10**9 + 2}) return;\nvec total =")
+        return wb.kernel_source(case).replace(
+            "vec total =", f"if (p.group == {uuid.uuid4().int % 10**9 + 2}) return;\nvec total ="
+        )
 
     def ours():
-        assert not wb.sweep(case, wb.opencl_kernel(edited()), pack=packs, precision=precisions).problem()
+        assert not wb.sweep(
+            case, wb.opencl_kernel(edited()), pack=packs, precision=precisions
+        ).problem()
 
     def prepared(pack, precision):
         options = wb.Options(pack=pack, precision=precision)
@@ -89,12 +127,22 @@ def edited_cell(packs, precisions, target):
         source = edited()
         for run in runs:
             (launch,) = run.launches
-            kernel = cl.Program(device.context, program(launch, run.job, source)).build("-w").convolution
-            memory = {b: cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=b.data) for b in run.buffers}
+            kernel = (
+                cl.Program(device.context, program(launch, run.job, source)).build("-w").convolution
+            )
+            memory = {
+                b: cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=b.data)
+                for b in run.buffers
+            }
             kernel(device.queue, launch.work, None, *launch_arguments(launch, memory)).wait()
 
     work = f"Edited OpenCL cell, to {len(runs)} verdict(s)"
-    return work, f"{len(runs)} bare pyopencl build(s) and launch(es)", *best_of(3, ours, bare), target
+    return (
+        work,
+        f"{len(runs)} bare pyopencl build(s) and launch(es)",
+        *best_of(3, ours, bare),
+        target,
+    )
 
 
 def measurements():

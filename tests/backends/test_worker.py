@@ -147,3 +147,24 @@ def test_a_python_kernel_must_leave_its_inputs_alone():
 
     report = wb.check(wb.case("Softmax", (4, 3)), wb.backend(overwrites, isolate=False))
     assert (report.verdict, report.findings[0].kind) == ("fail", "out_of_bounds")
+
+
+def test_an_interrupt_stops_every_worker_of_a_sweep(opencl):
+    script = """
+import os, signal, threading, time, workbench as wb
+case = wb.case("ReLU", (16,))
+def spin(k):
+    if k.options.precision == "bf16s":
+        os.kill(parent, signal.SIGINT) if k.options.pack == 1 else None
+        time.sleep(1000)
+    k.skip("nothing to do")
+parent = os.getpid()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+kernel = wb.backend(wb.opencl_kernel("", args=spin), timeout=1000)
+print(wb.sweep(case, kernel, precision=["fp32", "bf16s"], pack=[1, 4]).unfinished >= 2)
+print(wb.check(case, lambda c, o: c.inputs[0].clip(0)).verdict)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout == "True\npass\n", done.stderr

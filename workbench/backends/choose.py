@@ -66,9 +66,9 @@ def devices() -> list[Backend]:
     return found
 
 
-def execute(chosen: Backend, job: Job) -> Result:
+def execute(chosen: Backend, job: Job, worker: Worker = WORKER) -> Result:
     """Raises Unsupported or Crashed."""
-    result, printed = call(chosen, partial(chosen.execute, job))
+    result, printed = call(chosen, partial(chosen.execute, job), worker)
     return replace(result, log=printed + result.log) if printed else result
 
 

@@ -4,7 +4,7 @@ import importlib
 import math
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
@@ -66,9 +66,7 @@ class Run:
         return self.outputs[0]
 
     def allocate(self, name: str, role: str, layout: Layout, values: Array | None = None) -> Buffer:
-        # Weights are laid out by the engine, which zeroes their padding lanes.
-        fill = replace(self.job.fill, zero_lanes=True) if role == "weight" else self.job.fill
-        self.buffers.append(Buffer(name, role, layout, fill, in_worker(), values))
+        self.buffers.append(Buffer(name, role, layout, self.job.fill, in_worker(), values))
         return self.buffers[-1]
 
     def constant(self, name: str, values: Array, pack: int = 1, dtype: str | None = None) -> Buffer:

@@ -30,6 +30,7 @@ _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.ge
 # loky would take compiled kernels for a leak, and replace a worker that has grown by 300 MB.
 KEEP_WARM = {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
 
+_pickling = threading.RLock()
 _in_worker = False
 _modified: dict[str, int] = {}  # in the worker: when each of the user's modules was last saved
 _seen: set[str] = set()
@@ -80,7 +81,7 @@ class Worker:
 
     def call(self, task: bytes, timeout: float) -> tuple[Any, str]:
         """The outcome of a pickled function of no arguments, and what it printed."""
-        from loky import BrokenProcessPool
+        from loky.process_executor import BrokenProcessPool, ShutdownExecutorError
 
         with self._lock:
             try:
@@ -104,7 +105,7 @@ class Worker:
                 raise _death(
                     str(error), time.monotonic() - start >= timeout, timeout, log
                 ) from None
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, ShutdownExecutorError):
                 self.stop()
                 raise
 
@@ -114,6 +115,11 @@ class Worker:
             if pool is not None:
                 pool.shutdown(kill_workers=True)
                 self._log.close()
+
+    def kill(self) -> None:
+        """From another thread than the one that is waiting for it."""
+        if pool := self._pool:
+            pool.shutdown(kill_workers=True)
 
     def _start(self) -> None:
         from loky import ProcessPoolExecutor
@@ -138,6 +144,7 @@ def pickled(task: Any, *functions: Any) -> bytes:
 
     modules = {sys.modules.get(getattr(each, "__module__", None) or "") for each in functions}
     by_value = [module for module in modules if _is_users(getattr(module, "__file__", None))]
+    _pickling.acquire()  # the list of such modules is global
     for module in by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -150,6 +157,7 @@ def pickled(task: Any, *functions: Any) -> bytes:
     finally:
         for module in by_value:
             cloudpickle.unregister_pickle_by_value(module)
+        _pickling.release()
 
 
 def _is_users(file: Any) -> bool:

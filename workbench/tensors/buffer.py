@@ -48,7 +48,8 @@ class Buffer:
         _paint(self.whole, fill.outside)
         if role == "output":
             _paint(body, fill.output)
-        if fill.zero_lanes:
+        # Weights are laid out by the engine, which zeroes their padding lanes.
+        if (fill.zero_lanes or role == "weight") and layout.channels % layout.pack:
             layout.padding(self.data)[...] = 0
         if values is not None:
             layout.write(self.data, values)
@@ -70,8 +71,9 @@ class Buffer:
         if self.role in ("input", "weight"):
             regions.append((GUARD, end, "into the read-only"))
         for first, last, where in regions:
-            changed = self.whole[first:last] != self._before[first:last]
-            if changed.any():
+            now, before = self.whole[first:last], self._before[first:last]
+            if now.tobytes() != before.tobytes():
+                changed = now != before
                 elements = np.unique((np.flatnonzero(changed) + first - GUARD) // itemsize)
                 return (
                     f"{elements.size} element(s) were written {where} {self.name}, from index"
@@ -81,9 +83,9 @@ class Buffer:
 
 
 def _paint(memory: Array, pattern: int) -> None:
-    even = len(memory) & ~1
-    memory[:even].view(np.uint16)[...] = pattern
-    memory[even:] = pattern & 0xFF
+    if len(memory) % 2:
+        memory[-1], memory = pattern & 0xFF, memory[:-1]
+    memory.view(np.uint16).fill(pattern)
 
 
 def _aligned(length: int) -> Array:

@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from workbench.backends.base import Result
 from workbench.backends.choose import backend as choose
 from workbench.errors import Crashed, KernelError, Unsupported, one_of
 from workbench.layers.case import Case, checked_case
 from workbench.options import parse_options
 from workbench.tensors.arrays import Array
-from workbench.tensors.buffer import NAN_FILL, PLAIN_FILL
+from workbench.tensors.buffer import NAN_FILL, NUMBER_FILL, PLAIN_FILL
 from workbench.verify.judge import verdict_on
 from workbench.verify.memory import Guarded, failed_allocations, second_run, surely_unwritten
 from workbench.verify.oclgrind import simulated
@@ -75,7 +77,10 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
     if "rule" not in settings and trial.case.output_shapes == tuple(
         y.shape for y in result.outputs
     ):
-        if memory:
+        # For a built-in kernel, an exact probe on the other fill is the second run.
+        if trial.is_built_in and not guarded.findings and not any(map(np.any, guarded.unwritten)):
+            probed = run_probes(trial, NUMBER_FILL)
+        if memory and not (probed and probed.is_clean and np.isfinite(result.outputs[0]).all()):
             guarded = second_run(trial, result)
         if memory == "oom":
             findings, count = failed_allocations(trial, result)
@@ -85,7 +90,7 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
                 )
             guarded.findings.extend(findings)
             notes.append(f"Each of the run's {count} allocations was made to fail in turn.")
-        if guarded.survived:
+        if guarded.survived and probed is None:
             probed = run_probes(trial)
     report = verdict_on(
         trial, result.outputs, settings, guarded.unwritten, probed, guarded.findings

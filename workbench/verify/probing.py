@@ -15,6 +15,7 @@ from workbench.layers.case import Case
 from workbench.layers.evaluate import values
 from workbench.layers.probes import Probe
 from workbench.tensors.arrays import Array
+from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.formats import FORMATS
 from workbench.verify.evidence import Evidence, scale_finding, wrong_gain
 from workbench.verify.overview import error_of
@@ -33,6 +34,7 @@ class Probed:
     failed: Evidence | None = None  # the fullest probe that was over its limit
     fullest: Evidence | None = None  # the same, or a fuller one that shows the pattern
     findings: tuple[Finding, ...] = ()
+    is_clean: bool = False  # every probe was exact, and harmed no memory
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class _WrongShape(Exception):
     pass
 
 
-def run_probes(trial: Trial) -> Probed | None:
+def run_probes(trial: Trial, fill: Fill = PLAIN_FILL) -> Probed | None:
     probe = trial.cached("probe", lambda: trial.case.record.probe(trial.case))
     if (
         probe is None
@@ -71,14 +73,14 @@ def run_probes(trial: Trial) -> Probed | None:
         return None
     try:
         with np.errstate(all="ignore"):
-            return _Prober(trial, probe).run()
+            return _Prober(trial, probe, fill).run()
     except _WrongShape as error:
         return Probed("any", findings=error.args)
 
 
 class _Prober:
-    def __init__(self, trial: Trial, probe: Probe) -> None:
-        self.trial, self.probe = trial, probe
+    def __init__(self, trial: Trial, probe: Probe, fill: Fill) -> None:
+        self.trial, self.probe, self.fill, self.has_harmed = trial, probe, fill, False
         self.format = FORMATS[trial.placement.outputs[0].dtype]
 
     def run(self) -> Probed:
@@ -91,7 +93,7 @@ class _Prober:
         ]
         fullest = max(outcomes, key=lambda outcome: outcome.worst)
         if fullest.worst <= 0:
-            return Probed("small")
+            return Probed("small", is_clean=not self.has_harmed)
         expected, actual, excess = (
             np.concatenate([getattr(outcome, name) for outcome in outcomes], axis=None)
             for name in ("expected", "actual", "excess")
@@ -136,7 +138,9 @@ class _Prober:
 
         is_routine = len(terms) == self.probe.terms
         case, expected, noise = self.trial.cached((terms, variant), make) if is_routine else make()
-        outputs = self.trial.run(case).outputs
+        result = self.trial.run(case, self.fill)
+        outputs = result.outputs
+        self.has_harmed |= bool(result.damage) or result.dirty_lanes
         if finding := shape_finding(case.output_shapes, [y.shape for y in outputs]):
             raise _WrongShape(finding)
         ulps = 1 if self.trial.placement.rounding == "truncate" else 0.5

@@ -95,7 +95,13 @@ class Sweep(Sequence[Report]):
         stopped = f"Interrupted, with {self.unfinished} cells to go." if self.unfinished else ""
         return list(
             filter(
-                None, [f"{len(self)} cell{'s' * (len(self) != 1)}: {tally}.", stopped, self.dependence, *list(reasons)[:5]]
+                None,
+                [
+                    f"{len(self)} cell{'s' * (len(self) != 1)}: {tally}.",
+                    stopped,
+                    self.dependence,
+                    *list(reasons)[:5],
+                ],
             )
         )
 

@@ -4,13 +4,14 @@ import itertools
 import os
 import pickle
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, Future, as_completed
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from workbench.backends.base import Backend
-from workbench.backends.worker import KEEP_WARM, follow_parent, pickled
+from workbench.backends.worker import KEEP_WARM, WORKER, Worker, follow_parent, pickled
 from workbench.errors import WorkbenchError
 from workbench.layers.case import Case
 from workbench.options import Options
@@ -23,6 +24,7 @@ _WORTH_WORKERS = 10.0  # seconds
 _TRIED_FIRST = 4  # cases
 _TASKS_PER_WORKER = 16
 _IDLE_SECONDS = 600
+_MOST_BUILDERS = 4
 
 Finished = Iterator[tuple[tuple[int, int], Report]]
 _local: Any = None
@@ -38,12 +40,46 @@ class Batch:
     settings: dict[str, Any]
     keep: str
 
-    def reports(self) -> Iterator[Report]:
+    def reports(self, side_by_side: bool = False) -> Iterator[Report]:
         shared: dict[Any, Any] = {}
-        for backend, options in itertools.product(self.backends, self.cells):
-            report = checked(Trial(self.case, options, backend, shared), self.settings)
-            is_kept = self.keep == "all" or (self.keep == "failures" and report.failed)
-            yield report if is_kept else report.without_tensors()
+        for backend in self.backends:
+
+            def report(
+                options: Options, worker: Worker = WORKER, backend: Backend = backend
+            ) -> Report:
+                made = checked(
+                    Trial(self.case, options, backend, shared, worker=worker), self.settings
+                )
+                is_kept = self.keep == "all" or (self.keep == "failures" and made.failed)
+                return made if is_kept else made.without_tensors()
+
+            # Each cell of a user's kernel is a build of its own, which is nearly all of its time.
+            is_building = backend.isolate and backend.guarded and len(self.cells) >= _MOST_BUILDERS
+            yield from (_in_turns if side_by_side and is_building else map)(report, self.cells)
+
+
+@cache
+def _builders() -> list[Worker]:
+    return [WORKER, *(Worker() for _ in range(min(_cores(), _MOST_BUILDERS) - 1))]
+
+
+def _in_turns(report: Callable[..., Report], cells: Sequence[Options]) -> Iterator[Report]:
+    """A cell always goes to the same worker, which has its build from the last case."""
+    lanes = [(ThreadPoolExecutor(1), worker) for worker in _builders()]
+    futures = [
+        threads.submit(report, options, worker)
+        for options, (threads, worker) in zip(cells, itertools.cycle(lanes))
+    ]
+    try:
+        yield from (future.result() for future in futures)
+    finally:
+        is_unfinished = not all(future.done() for future in futures)
+        for threads, worker in lanes:
+            threads.shutdown(wait=False, cancel_futures=True)
+            if is_unfinished:
+                worker.kill()
+                threads.shutdown()
+                worker.stop()
 
 
 def finished(batches: Sequence[Batch], executor: Executor | None) -> Finished:
@@ -68,7 +104,7 @@ def finished(batches: Sequence[Batch], executor: Executor | None) -> Finished:
 
 
 def _here(index: int, batch: Batch) -> Finished:
-    return (((index, cell), report) for cell, report in enumerate(batch.reports()))
+    return (((index, cell), report) for cell, report in enumerate(batch.reports(side_by_side=True)))
 
 
 def _on_local_workers(waiting: list[tuple[int, Batch]]) -> Finished:

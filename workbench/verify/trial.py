@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.choose import execute
+from workbench.backends.worker import WORKER, Worker
 from workbench.layers.bounded import Arithmetic
 from workbench.layers.case import Case
 from workbench.layers.evaluate import Expectation, expectations, values
@@ -31,6 +32,7 @@ class Trial:
     options: Options
     backend: Backend | None
     shared: dict[Any, Any] = field(default_factory=dict)
+    worker: Worker = field(default=WORKER, kw_only=True)
 
     def cached(self, key: Any, make: Callable[[], Cached]) -> Cached:
         key = (self.options.precision == "int8", key)
@@ -65,7 +67,9 @@ class Trial:
 
     def run(self, case: Case | None = None, fill: Fill = PLAIN_FILL) -> Result:
         assert self.backend is not None
-        return execute(self.backend, Job(case or self.case, self.options, self.placement, fill))
+        return execute(
+            self.backend, Job(case or self.case, self.options, self.placement, fill), self.worker
+        )
 
     def expected(self, transform: Transform, case: Case | None = None) -> list[Expectation]:
         arithmetic = self.arithmetic(transform)

@@ -175,7 +175,13 @@ class Panels:
             interpolation="nearest",
         )
         self.shown[axes] = elements, lengths
-        style = {"color": _MARK, "linestyle": "none", "markersize": 7, "markeredgecolor": "white", "clip_on": False}
+        style = {
+            "color": _MARK,
+            "linestyle": "none",
+            "markersize": 7,
+            "markeredgecolor": "white",
+            "clip_on": False,
+        }
         if down in marks:
             axes.plot(
                 [1.03] * len(marks[down]),

@@ -230,7 +230,9 @@ def store_at(tensor: _Traced, element: Vec, x: Vec) -> None:
 @traced
 def offset(tensor: _Traced, channel: Vec, position: Vec) -> Vec:
     """Where an element is, whatever the tensor's pack."""
-    block, lane = _divmod(channel, tensor.pack)
+    pack = tensor.pack  # a power of two
+    shift = pack.holding(tensor.builder.cttz(pack.value, ir.IntType(1)(1)))
+    block, lane = channel >> shift, channel & (pack - 1)
     return (block * tensor.cstep + position) * tensor.pack + lane
 
 
