@@ -18,13 +18,14 @@ from workbench.backends.base import Job
 from workbench.backends.ncnn_engine import Ncnn, _lines, wheel
 from workbench.backends.numba_cpu import Numba
 from workbench.backends.opencl import OpenCL
-from workbench.backends.opencl_device import all_devices, find_device
+from workbench.backends.opencl_device import all_devices, find_device, pyopencl
 from workbench.backends.run import Run
 from workbench.files.ncnn_bin import encode_weights
-from workbench.files.ncnn_param import format_lines
+from workbench.files.ncnn_param import Line, format_lines
 from workbench.layers.case import Case
 from workbench.layers.placement import place, rounded
 from workbench.options import Options
+from workbench.tensors.arrays import Array
 from workbench.verify.rules import RULES
 
 Timed = Callable[[], float]
@@ -65,23 +66,34 @@ def on_numba(job: Job) -> Timed:
 
 
 def on_ncnn(job: Job) -> Timed:
-    """Its input is packed already, its output stays packed, and it has its default memory pools."""
+    """Its input is packed already, and it has its default memory pools.
+
+    ncnn copies whatever is extracted, so a Crop keeps only one pack. The time of that is taken off.
+    """
     case, ncnn = job.case, wheel()
+    crop = Line("Crop", "crop", ("out0",), ("corner",), {3: 1, 4: 1, 5: 8})
+    param = format_lines([*_lines(job), crop])
     weights = encode_weights(case.record.weights(case.params), case.weights)
-    net = Ncnn(winograd=False).loaded(format_lines(_lines(job)), weights, job.options, "fp32")
-    x = ncnn.Mat(np.array(case.inputs[0])).clone()
-    x = ncnn.convert_packing(x, job.placement.inputs[0].pack)
+    net = Ncnn(winograd=False).loaded(param, weights, job.options, "fp32")
 
-    def timed() -> float:
-        extractor = net.create_extractor()
-        extractor.input("in0", x)
-        start = time.perf_counter()
-        status, _ = extractor.extract("out0", 1)
-        seconds = time.perf_counter() - start
-        assert status == 0
-        return seconds
+    def fed(blob: str, values: Array, pack: int) -> Timed:
+        mat = ncnn.convert_packing(ncnn.Mat(values).clone(), pack)
 
-    return timed
+        def timed() -> float:
+            extractor = net.create_extractor()
+            extractor.input(blob, mat)
+            start = time.perf_counter()
+            status, _ = extractor.extract("corner", 1)
+            seconds = time.perf_counter() - start
+            assert status == 0
+            return seconds
+
+        return timed
+
+    whole = fed("in0", np.array(case.inputs[0]), job.placement.inputs[0].pack)
+    cropping = fed("out0", np.zeros(case.output_shapes[0], np.float32), 8)
+    overhead = min(cropping() for _ in range(10))
+    return lambda: whole() - overhead
 
 
 def convolution(kind: str, inputs: int, side: int, outputs: int, kernel: int, stride: int) -> Case:
@@ -120,11 +132,18 @@ def clocked(function: Callable[[], object]) -> Timed:
     return timed
 
 
+def device_copy(name: str, *arrays: Array) -> Timed:
+    cl, device = pyopencl(), find_device(name)
+    source, target = (
+        cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=x) for x in arrays
+    )
+    return clocked(lambda: cl.enqueue_copy(device.queue, target, source).wait())
+
+
 def streams() -> Iterator[Measurement]:
     """The peer's time is that of a copy which reads and writes as many bytes in all."""
     x = np.random.default_rng(0).standard_normal(LARGE, np.float32)
     target = np.empty_like(x)
-    copy = clocked(lambda: np.copyto(target, x))  # memcpy, as is PoCL's own copy
     jobs = {
         "Cast fp32 to fp16": lambda: job_of(wb.case("Cast", x, type_from=1, type_to=2), pack=8),
         "Cast fp32 to bf16": lambda: job_of(wb.case("Cast", x, type_from=1, type_to=4), pack=8),
@@ -132,6 +151,7 @@ def streams() -> Iterator[Measurement]:
         "Packing 1 to 8": lambda: job_of(wb.case("Packing", x, out_elempack=8), pack=1),
         "Packing 8 to 1": lambda: job_of(wb.case("Packing", x, out_elempack=1), pack=8),
         "ReLU": lambda: job_of(wb.case("ReLU", x), pack=8),
+        "BinaryOp add, pack 1": lambda: job_of(wb.case("BinaryOp", x, x), pack=1),
         "BinaryOp add": lambda: job_of(wb.case("BinaryOp", x, x), pack=8),
     }
     pocl = next((name for name in all_devices() if "Portable" in name), None)
@@ -139,12 +159,12 @@ def streams() -> Iterator[Measurement]:
         job = make()
         moved = sum(each.nbytes for each in (*job.placement.inputs, *job.placement.outputs))
         with ExitStack() as stack:
-            sides = {"numba": on_numba(job)}
+            sides = {"numba": (on_numba(job), clocked(partial(np.copyto, target, x)))}
             if pocl:
-                sides["PoCL"] = on_opencl_cpu(job, pocl, stack)
-            copying, *times = best_in_turns(copy, *sides.values(), turns=3, repeats=2)
-        for name, ours in zip(sides, times, strict=True):
-            yield f"{name} {work}", "a memory copy", ours, copying * moved / (2 * x.nbytes), 0.7
+                sides["PoCL"] = on_opencl_cpu(job, pocl, stack), device_copy(pocl, x, target)
+            for name, pair in sides.items():
+                ours, copying = best_in_turns(*pair, turns=3, repeats=2)
+                yield f"{name} {work}", "a memory copy", ours, copying * moved / (2 * x.nbytes), 0.7
 
 
 def comparisons() -> Iterator[Measurement]:

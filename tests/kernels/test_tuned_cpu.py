@@ -1,4 +1,4 @@
-"""The tuned numba kernels: their verdicts, their agreement with the plain ones, and who meets them."""
+"""The kernels tuned for CPUs: their verdicts, their agreement with the plain ones, and who meets them."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from workbench.backends.base import Job
 from workbench.backends.launches import cpu
+from workbench.backends.opencl_device import find_device
 from workbench.backends.run import Run
 from workbench.layers.placement import place
 from workbench.options import FLOAT_PRECISIONS, PACKS
@@ -26,7 +27,7 @@ def depthwise(shape, **params):
 UNEVEN = {"kernel_w": 3, "kernel_h": 2, "stride_w": 2, "stride_h": 1, "dilation_h": 2}
 BORDER = {"pad_left": 2, "pad_right": 0, "pad_top": 1, "pad_bottom": 3, "pad_value": 0.3}
 LEAKY = {"activation_type": 2, "activation_params": [0.1]}
-AWKWARD = [
+CONVOLUTIONS = [
     convolution((3, 9, 7), 48, **UNEVEN, **BORDER, **LEAKY),
     convolution((16, 5, 5), 21, kernel_w=1, activation_type=4),
     convolution((13, 3, 3), 16, kernel_w=3),
@@ -36,47 +37,64 @@ AWKWARD = [
     convolution((16, 3, 4, 5), 16, "Convolution3D", kernel_w=2, pad_left=1),
     depthwise((48, 9, 7), **UNEVEN, **BORDER, **LEAKY),
     depthwise((21, 3, 3), kernel_w=5, pad_left=2, activation_type=5),
+]
+STREAMS = [
     wb.case("ReLU", (48, 5, 7), slope=0.1),
     wb.case("ReLU", (80,), slope=0.1),
     wb.case("Cast", (16, 3, 3), type_from=1, type_to=2),
     wb.case("BinaryOp", (32, 7, 9), (32, 7, 9), op_type=1),
     *(wb.case("Packing", (32, 5, 7), out_elempack=pack) for pack in PACKS),
 ]
-USUAL = [
-    {"pack": 8, "pad_channels": True, "threads": 3},
-    {"pack": 1, "precision": "bf16s"},
-]
+USUAL = [{"pack": 8, "pad_channels": True, "threads": 3}]
 OTHERS = [
     *({"pack": n, "precision": p, "pad_channels": True} for n in PACKS for p in FLOAT_PRECISIONS),
+    {"pack": 8, "precision": "bf16s"},
     {"pack": 8, "shape_hint": True, "threads": 2},
     {"pack": 4, "precision": "fp16s", "rounding": "truncate", "cast_inputs": False},
 ]
 
 
-def kernels_of(case, **options):
+def kernels_of(case, target="numba", **options):
     chosen = wb.Options(**options)
-    run = Run(Job(case, chosen, place(case, chosen)), target="numba")
+    run = Run(Job(case, chosen, place(case, chosen)), target=target)
     run.plan()
     return {launch.kernel for launch in run.launches}
 
 
-@pytest.mark.parametrize(
+each_setting = pytest.mark.parametrize(
     "options", [*USUAL, *(pytest.param(each, marks=pytest.mark.full) for each in OTHERS)], ids=str
 )
-@pytest.mark.parametrize("case", AWKWARD, ids=str)
-def test_a_tuned_kernel_gives_the_plain_ones_bits(case, options, monkeypatch):
-    plain = wb.check(case, **options)
-    for name, value in {
+
+
+def assert_same_bits_when_tuned(case, backend, target, options, monkeypatch):
+    plain = wb.check(case, backend, **options)
+    small = {
         "LARGE_SUMS": 0,
         "LARGE_TENSOR": 0,
         "_STRIP_BYTES": 700,
         "_STREAM_PIECE": 32,
-    }.items():
+        "_SPAN": 8,
+    }
+    for name, value in small.items():
         monkeypatch.setattr(cpu, name, value)
-    assert not kernels_of(case, **options) & PLAIN
-    tuned = wb.check(case, **options)
+    assert not kernels_of(case, target, **options) & PLAIN
+    tuned = wb.check(case, backend, **options)
     assert tuned.verdict == plain.verdict in ("pass", "warn"), tuned
     assert tuned.actual[0].tobytes() == plain.actual[0].tobytes()
+
+
+@each_setting
+@pytest.mark.parametrize("case", CONVOLUTIONS + STREAMS, ids=str)
+def test_a_tuned_numba_kernel_gives_the_plain_ones_bits(case, options, monkeypatch):
+    assert_same_bits_when_tuned(case, "numba", "numba", options, monkeypatch)
+
+
+@each_setting
+@pytest.mark.parametrize("case", STREAMS, ids=str)
+def test_a_tuned_opencl_kernel_gives_the_plain_ones_bits(case, options, opencl, monkeypatch):
+    if not find_device(opencl.device).shares_memory:
+        pytest.skip("these kernels are for OpenCL on a CPU")
+    assert_same_bits_when_tuned(case, opencl, "opencl-cpu", options | {"threads": 1}, monkeypatch)
 
 
 LARGE = [

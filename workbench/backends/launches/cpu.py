@@ -1,10 +1,11 @@
-"""Launches of the tuned numba kernels. Each function says whether it took the work.
+"""Launches of the kernels that are tuned for CPUs. Each function says whether it took the work.
 
 They take only large work: a tuned kernel costs a build, and small cases test the plain ones.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _STREAM_WIDTH, _SHUFFLED_POSITIONS = 16, 16
 
 _STRIP_BYTES = 128 << 10  # of the input: a part of any second-level cache
 _STREAM_PIECE = 1 << 14  # elements
+_SPAN = 128  # positions
 
 
 def convolved(
@@ -121,26 +123,27 @@ def streamed(
 
 def copied(run: Run, x: Buffer, y: Buffer) -> bool:
     """Into any pack and format."""
-    layout, wide = y.layout, max(x.layout.pack, y.layout.pack)
-    if x.layout.pack == layout.pack:
+    layout, (narrow, wide) = y.layout, sorted((x.layout.pack, y.layout.pack))
+    if narrow == wide:
         return streamed(run, "identity", [x], y)
     if layout.size < _SHUFFLED_POSITIONS or not _large_and_alike(run, [x, y]):
         return False
-    work, integer = (layout.channels // wide,), layout.dtype not in FORMATS
-    run.launch("shuffled_repack", {"x": x, "y": y}, work=work, pack=wide, integer=integer)
+    launch = partial(run.launch, buffers={"x": x, "y": y}, integer=layout.dtype not in FORMATS)
+    spans, blocks = math.ceil(layout.size / _SPAN), layout.channels // wide
+    if run.target == "numba":
+        launch("shuffled_repack", work=(blocks,), pack=wide)
+    else:
+        launch("repack_spans", work=(spans, blocks), pack=narrow, span=_SPAN, lanes=wide)
     return True
 
 
 def _large_and_alike(run: Run, buffers: Sequence[Buffer]) -> bool:
     """Of one shape, with neither strides nor padding lanes."""
-    shape = buffers[0].layout.shape
+    shape, layouts = buffers[0].layout.shape, (buffer.layout for buffer in buffers)
     return (
-        run.target == "numba"
+        run.target in ("numba", "opencl-cpu")
         and math.prod(shape) >= LARGE_TENSOR
-        and all(
-            each.shape == shape and not each.strides and each.channels % each.pack == 0
-            for each in (buffer.layout for buffer in buffers)
-        )
+        and all(x.shape == shape and not x.strides and x.channels % x.pack == 0 for x in layouts)
     )
 
 
