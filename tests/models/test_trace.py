@@ -161,3 +161,13 @@ def test_inputs_may_be_files_lists_or_read_only(small, x, tmp_path):
 def test_a_wrong_input_is_refused_before_anything_runs(small, inputs, message, backend):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.run_model(small, inputs, backend)
+
+
+def test_a_real_fault_of_ncnn_is_found_in_a_model(written):
+    if pytest.importorskip("ncnn").__version__ != "1.0.20261020":
+        pytest.skip("later versions may have mended it")
+    model = written(
+        "Input x 0 1 x", "ReLU r 1 1 x a", "ConvolutionDepthWise d 1 1 a y 0=3 1=5 5=1 6=75 7=3"
+    )
+    trace = wb.trace(model, np.ones((3, 5, 5)), precision="bf16s", backend="ncnn")
+    assert trace.first_fault == "d"

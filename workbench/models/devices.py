@@ -85,20 +85,23 @@ class Kernels(Device):
     def own(self, node: Node, operands: Outputs, options: Options) -> Outputs:
         try:
             return step(node, operands, options, runner(self.backend))
-        except KernelError:
-            return step(node, operands, self.storing(options))
+        except KernelError:  # a check may still see outputs, such as those of a damaged run
+            return self._checked(node, operands, options).outputs
 
-    def real(self, node: Node, operands: Outputs, options: Options) -> Seen:
+    def _checked(self, node: Node, operands: Outputs, options: Options) -> Seen:
         reports = []
 
         def run_case(case: Case, options: Options) -> Outputs:
             reports.append(check(case, self.backend, **options.changed()))
             if not reports[-1].actual:
-                return emulated(node, case, options)
+                return emulated(node, case, self.storing(options))
             dtype = case.record.output_dtype(case.params, case.dtype)
             return [y.astype("float32" if dtype in FORMATS else dtype) for y in reports[-1].actual]
 
-        seen = _judged(step(node, operands, options, run_case), reports)
+        return _judged(step(node, operands, options, run_case), reports)
+
+    def real(self, node: Node, operands: Outputs, options: Options) -> Seen:
+        seen = self._checked(node, operands, options)
         if seen.verdict == "skip":
             self._skips[seen.finding.removeprefix("skip: ")] += 1
         self._ran |= seen.verdict not in ("", "skip")

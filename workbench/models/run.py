@@ -99,7 +99,11 @@ class Runs:
             ) from None
         except Crashed as crash:
             finding = Finding("crash", f"{engine.name} did not run {model.name}. {crash.cause}")
-            raise KernelError(Report(verdict="crash", findings=(finding,), log=crash.log)) from None
+            error = KernelError(Report(verdict="crash", findings=(finding,), log=crash.log))
+            error.args = (
+                f"{finding.message}\n{crash.log[:2000]}".strip(),
+            )  # it has no case to show
+            raise error from None
 
 
 def _on_ncnn(
