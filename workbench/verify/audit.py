@@ -50,7 +50,8 @@ def audit(backend: Backend, layers: Sequence[str], variations: int) -> Audit:
     usable = [report.options for report in trials if report.verdict != "skip"]
     if not usable:
         return Audit({}, (), trials[len(FLOAT_PRECISIONS)].findings[0].message)
-    packs = list(dict.fromkeys(options.pack for options in usable))
+    # Under the widest pack, the shapes decide which of the others runs.
+    packs = sorted({pick(options.pack for options in usable) for pick in (min, max)})
     precisions = list(dict.fromkeys(options.precision for options in usable))
     verdicts, faults = {}, []
     with progress_bar(len(layers), "audit") as bar:

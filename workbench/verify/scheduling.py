@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from workbench.backends.base import Backend
+from workbench.backends.ncnn_engine import Ncnn
 from workbench.backends.worker import KEEP_WARM, WORKER, Worker, follow_parent, pickled
-from workbench.errors import WorkbenchError
+from workbench.errors import Crashed, WorkbenchError
 from workbench.layers.case import Case
 from workbench.options import Options
 from workbench.verify.check import checked
@@ -55,7 +56,29 @@ class Batch:
 
             # Each cell of a user's kernel is a build of its own, which is nearly all of its time.
             is_building = backend.isolate and backend.guarded and len(self.cells) >= _MOST_BUILDERS
-            yield from (_in_turns if side_by_side and is_building else map)(report, self.cells)
+            if backend.isolate and isinstance(backend, Ncnn):
+                done = zip(self._in_one_trip(backend), self.cells, strict=True)
+                yield from (each or report(options) for each, options in done)
+            else:
+                yield from (_in_turns if side_by_side and is_building else map)(report, self.cells)
+
+    def _in_one_trip(self, engine: Backend) -> list[Report | None]:
+        """A trip to the worker costs more than a small case. Whatever fails is left to run by itself."""
+        inside = replace(
+            self,
+            backends=(replace(engine, isolate=False),),
+            keep=self.keep.replace("failures", "none"),
+        )
+        try:
+            (reports,), _ = WORKER.call(
+                pickled(partial(_run_batches, pickled([inside]))), engine.timeout
+            )
+        except Crashed:
+            return [None] * len(self.cells)
+        return [
+            None if each.failed else replace(each, case=self.case, backend=engine)
+            for each in reports
+        ]
 
 
 @cache
