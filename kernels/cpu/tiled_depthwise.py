@@ -9,17 +9,9 @@ from typing import Any
 
 from .simd import Tensor, Vec, fma, load
 from .simd.border import pad_block
-from .simd.maths import activate_each
-from .simd.tensor import entry, load_at, store_in
+from .simd.neighbours import POSITIONS, Vecs, finish, repeated
+from .simd.tensor import entry, load_at
 from .simd.vector import traced
-
-POSITIONS = 7  # with more, x86 runs out of registers for their addresses
-Vecs = tuple[Vec, ...]
-
-
-@traced
-def repeated(bias: Vec) -> Vecs:
-    return (bias,) * POSITIONS
 
 
 @traced
@@ -31,12 +23,6 @@ def looked_up(origins: Any, position: Vec) -> Vecs:
 def add_tap(totals: Vecs, padded: Any, starts: Vecs, step: Vec, weight: Vec) -> Vecs:
     values = (load_at(padded, start + step) for start in starts)
     return tuple(fma(value, weight, total) for value, total in zip(values, totals, strict=True))
-
-
-@traced
-def finish(totals: Vecs, y: Any, block: Vec, position: Vec, *activation: Vec) -> None:
-    for i, result in enumerate(activate_each(totals, *activation)):
-        store_in(y, block, position + i, result)
 
 
 def tiled_depthwise(

@@ -37,6 +37,11 @@ CONVOLUTIONS = [
     convolution((16, 3, 4, 5), 16, "Convolution3D", kernel_w=2, pad_left=1),
     depthwise((48, 9, 7), **UNEVEN, **BORDER, **LEAKY),
     depthwise((21, 3, 3), kernel_w=5, pad_left=2, activation_type=5),
+    depthwise((21, 4, 9), kernel_w=3, pad_left=1, pad_value=0.3, **LEAKY),
+    depthwise((16, 5, 7), kernel_w=3, pad_left=1, pad_top=4, pad_value=0.3),
+    depthwise((16, 5, 17), kernel_w=3, stride_w=2, pad_left=1, pad_value=0.3),
+    depthwise((16, 4, 18), kernel_w=3, kernel_h=2, stride_w=2, pad_left=-233, pad_value=0.3),
+    depthwise((16, 3, 16), kernel_w=3, stride_w=2),
 ]
 STREAMS = [
     wb.case("ReLU", (48, 5, 7), slope=0.1),
@@ -100,6 +105,7 @@ def test_a_tuned_opencl_kernel_gives_the_plain_ones_bits(case, options, opencl, 
 LARGE = [
     convolution((19, 23, 17), 21, kernel_w=3, pad_left=1),
     depthwise((21, 61, 47), kernel_w=3, pad_left=1),
+    depthwise((21, 31, 47), kernel_w=5, pad_left=2),
     wb.case("ReLU", (24, 111, 101), slope=0.1),
     wb.case("Packing", (24, 111, 101), out_elempack=1),
 ]

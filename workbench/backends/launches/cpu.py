@@ -45,6 +45,9 @@ def convolved(
         or (y.layout.size < _DEPTHWISE_POSITIONS if depthwise else scalars["group"] > 1)
     ):
         return False
+    if depthwise and _slides(*geometry):
+        run.launch("sliding_depthwise", buffers, **scalars)
+        return True
     # The copy is in float32, so that each input is widened once and pad_value is not rounded.
     lengths = tuple(w.before + w.length + w.after for w in geometry)
     shape, pack = (x.layout.channels, *lengths), x.layout.pack
@@ -66,6 +69,11 @@ def convolved(
     pieces = math.ceil(y.layout.size / strip) * math.ceil(y.layout.blocks / _TILE_BLOCKS)
     run.launch("tiled_convolution", operands, work=(pieces,), strip=strip, **scalars)
     return True
+
+
+def _slides(h: Window, w: Window) -> bool:
+    is_usual = w.kernel == 3 and w.stride <= 2 and h.dilation == w.dilation == 1
+    return is_usual and max(w.before, w.after) <= 1 and w.outputs >= _DEPTHWISE_POSITIONS
 
 
 def _grid(shape: Sequence[int], indices: Sequence[Array]) -> Array:
