@@ -140,7 +140,12 @@ def silu_slope(x: Bounded) -> Bounded:
 
 
 def h_sigmoid(x: Bounded) -> Bounded:
-    return clip(x / 6 + 0.5, 0, 1)
+    """Both formulas are usual. The first is the worse near -3, and the second near 0."""
+    first, second = clip(x / 6 + 0.5, 0, 1), clip((x + 3) / 6, 0, 1)
+    if first.is_exact:
+        return first
+    budget, limit = np.maximum(first.budget, second.budget), np.maximum(first.limit, second.limit)
+    return replace(first, budget=budget, limit=limit)
 
 
 def h_swish(x: Bounded) -> Bounded:
