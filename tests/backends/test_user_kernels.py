@@ -6,6 +6,8 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import workbench as wb
+from workbench.backends.opencl import numbered
+from workbench.backends.opencl_device import _renumbered
 
 CONV = wb.case("Convolution", (6, 7, 9), num_output=10, kernel_w=3, pad_left=1, bias_term=1)
 TANH = wb.case("TanH", (8, 3, 5))
@@ -106,6 +108,12 @@ def test_a_compile_error_has_the_users_line_number(opencl):
     report = wb.check(TANH, wb.opencl_kernel(source))
     assert report.verdict == "crash"
     assert f"kernel.cl:{line}:" in report.log
+
+
+def test_nvidias_log_is_renumbered():
+    source = "// two lines\n// before\n" + numbered("fine\noops")
+    log = _renumbered("<kernel>:5:1: error\n<kernel>:2:4: note", source)
+    assert log == "kernel.cl:2:1: error\n<kernel>:2:4: note"
 
 
 def test_printf_comes_back(opencl):

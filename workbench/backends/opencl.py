@@ -1,5 +1,6 @@
 """The OpenCL back end: puts a launch's constants before its kernel, builds it and runs it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from workbench.backends.base import Backend, Job, Result
-from workbench.backends.opencl_device import Device, find_device
+from workbench.backends.opencl_device import FIRST_LINE, Device, find_device
 from workbench.backends.run import Launch, Run, dimensions
 from workbench.backends.worker import running
 from workbench.errors import Unsupported
@@ -26,8 +27,7 @@ class OpenCL(Backend):
 
     def execute(self, job: Job) -> Result:
         device = self.opened(job)
-        ran = self.ran(job, device.name)
-        run = Run(job, target="opencl-cpu" if device.shares_memory else "opencl-gpu")
+        ran, run = self.ran(job, device.name), Run(job, target=device.target)
         run.plan()
         with device.holding(run.buffers) as memory:
             seconds = sum(self.launch(device, each, memory, job) for each in run.launches)
@@ -42,7 +42,7 @@ class OpenCL(Backend):
         self, device: Device, launch: Launch, memory: Mapping[Buffer, Any], job: Job
     ) -> float:
         source = program(launch, job, kernel_file(launch.kernel))
-        kernel = device.build(source)[launch.kernel]
+        kernel = device.build(source)[launch.kernel.removeprefix("gpu/")]
         with running(self.timeout):
             return device.enqueue(
                 kernel, launch_arguments(launch, memory), launch.work, launch.local
@@ -54,12 +54,14 @@ class OpenCL(Backend):
 
 @cache
 def kernel_file(name: str) -> str:
-    return (files("workbench.kernels") / "opencl" / f"{name}.cl").read_text("utf-8")
+    """With its #include lines filled in, since not every driver can be given a folder to search."""
+    text = (files("workbench.kernels") / "opencl" / f"{name}.cl").read_text("utf-8")
+    return re.sub(r'#include "(.*)\.cl"', lambda line: kernel_file(line[1]), text)
 
 
 def numbered(source: str) -> str:
     """So that the compiler's log has the line numbers that the author sees."""
-    return f'#line 1 "kernel.cl"\n{source}'
+    return FIRST_LINE + source
 
 
 def program(launch: Launch, job: Job, source: str) -> str:
@@ -69,6 +71,7 @@ def program(launch: Launch, job: Job, source: str) -> str:
         "INTEGER": int(launch.arithmetic == "int"),
         "HALF": int(launch.arithmetic == "half"),
         "ROUNDING": (job.placement.rounding if narrows else "nearest").upper(),
+        **(launch.constants or {}),
     }
     for name, buffer in launch.buffers.items():
         literal = f"((Shape){{{', '.join(map(str, dimensions(buffer.layout)))}}})"

@@ -1,11 +1,13 @@
 """OpenCL devices: finding one, building for it, and moving guarded buffers to it and back."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
+from workbench.backends.run import Target
 from workbench.errors import Crashed, Unsupported
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.ledger import allocated
@@ -14,6 +16,8 @@ HOW_TO_GET_ONE = (
     "Install your GPU's driver, or PoCL for the CPU: `conda install -c conda-forge pocl-cpu`,"
     " or `pip install 'pyopencl[pocl]'` on Linux x86-64."
 )
+FIRST_LINE = '#line 1 "kernel.cl"\n'
+_DRIVER = ", driver "  # in an opened device's name, which must find that device again
 
 
 @cache
@@ -51,11 +55,11 @@ def all_devices() -> dict[str, Any]:
 @cache
 def find_device(wanted: str | None) -> "Device":
     """The first device whose name, with its platform's, contains `wanted`."""
-    devices = all_devices()
+    devices, part = all_devices(), (wanted or "").partition(_DRIVER)[0]
     if not devices:
         raise Unsupported(f"there is no OpenCL device. {HOW_TO_GET_ONE}")
-    for name in sorted(devices, key=lambda name: name != wanted):
-        if (wanted or "").lower() in name.lower():
+    for name in sorted(devices, key=lambda name: name != part):
+        if part.lower() in name.lower():
             return _opened(name)
     raise Unsupported(f"no OpenCL device matches {wanted!r}. There are: {', '.join(devices)}.")
 
@@ -65,16 +69,30 @@ def _opened(name: str) -> "Device":
     return Device(name, all_devices()[name])
 
 
+def _renumbered(log: str, source: str) -> str:
+    """NVIDIA's compiler ignores #line, and counts from the top of the whole program."""
+    before = source.partition(FIRST_LINE)[0].count("\n") + 1
+
+    def place(match: re.Match[str]) -> str:
+        line = int(match[1]) - before
+        return f"kernel.cl:{line}:" if line > 0 else match[0]
+
+    return re.sub(r"<kernel>:(\d+):", place, log)
+
+
 class Device:
     def __init__(self, name: str, device: Any) -> None:
         cl = pyopencl()
-        self.name, self.device = f"{name}, driver {device.driver_version}", device
+        self.name, self.device = name + _DRIVER + device.driver_version, device
         self.context = cl.Context([device])
         self.queue = cl.CommandQueue(
             self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
         )
         # Such a device works in the host's memory, so the host's guard pages guard it.
         self.shares_memory = bool(device.type & cl.device_type.CPU)
+        # The kernels that are tuned for a GPU need work-groups of 256.
+        is_gpu = not self.shares_memory and device.max_work_group_size >= 256
+        self.target: Target = "opencl-gpu" if is_gpu else "opencl-cpu"
         self.build = lru_cache(maxsize=1024)(self._build)
 
     def _build(self, source: str, options: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -85,7 +103,9 @@ class Device:
             program._build(" ".join(("-w", *options)).encode())  # PoCL prints its warnings
         except cl.Error as error:
             log = program.get_build_info(self.device, cl.program_build_info.LOG).strip()
-            raise Crashed("The kernel did not build.", log or str(error)) from None
+            raise Crashed(
+                "The kernel did not build.", _renumbered(log, source) or str(error)
+            ) from None
         return {kernel.function_name: kernel for kernel in program.all_kernels()}
 
     @contextmanager

@@ -34,6 +34,7 @@ class Launch:
     arithmetic: str  # "float", "half" or "int"
     operation: str | None = None  # a line of the table of pointwise operations
     local: Shape | None = None
+    constants: Mapping[str, int] | None = None  # defined before an OpenCL kernel
 
 
 class Run:
@@ -100,6 +101,7 @@ class Run:
         integer: bool = False,
         operation: str | None = None,
         local: Shape | None = None,
+        constants: Mapping[str, int] | None = None,
         **scalars: Any,
     ) -> None:
         """By default one work-item makes one pack of the last buffer, which is the output.
@@ -118,6 +120,7 @@ class Run:
                 "int" if integer else "half" if half else "float",
                 operation,
                 local,
+                constants,
             )
         )
 

@@ -166,6 +166,5 @@ def check_functions(**settings: Any) -> None:
 
 @cache
 def _built_in_names() -> set[str]:
-    return {
-        file.name.removesuffix(".cl") for file in (files("workbench.kernels") / "opencl").iterdir()
-    }
+    folder = files("workbench.kernels") / "opencl"
+    return {file.name.removesuffix(".cl") for file in folder.iterdir() if file.is_file()}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.backends.launches import cpu
+from workbench.backends.launches import cpu, gpu
 from workbench.backends.launches.quantization import quantize, rescale
 from workbench.backends.run import Run
 from workbench.layers import int8_convolution as int8
@@ -66,6 +66,8 @@ def _sums(run: Run, buffers: dict[str, Buffer], integer: bool) -> None:
     scalars = window_scalars(geometry) | activation_scalars(p)
     scalars |= {"group": p.get("group", 1), "pad_value": p.pad_value}
     if cpu.convolved(run, buffers, geometry, _is_depthwise(run), **scalars):
+        return
+    if gpu.convolved(run, buffers, scalars):
         return
     kernel = "depthwise" if _is_depthwise(run) else "convolution"
     run.launch(kernel, buffers, integer=integer, **scalars)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.backends.launches import cpu
+from workbench.backends.launches import cpu, gpu
 from workbench.backends.run import Run
 from workbench.layers.families.elemwise import binary_operation, ncnn_aligned, numpy_aligned
 from workbench.layers.record import Shapes
@@ -23,7 +23,7 @@ def elemwise(
     run: Run, operation: str, operands: Sequence[Buffer], y: Buffer, aligned: Shapes | None = None
 ) -> None:
     """`aligned` has the operands' shapes at y's rank. By default they line up as in numpy."""
-    if cpu.streamed(run, operation, operands, y):
+    if cpu.streamed(run, operation, operands, y) or gpu.streamed(run, operation, operands, y):
         return
     aligned = aligned or numpy_aligned([*(x.layout.shape for x in operands), y.layout.shape])[:-1]
     # The operation ignores the operands that it does not have.

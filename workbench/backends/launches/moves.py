@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.backends.launches import cpu
+from workbench.backends.launches import cpu, gpu
 from workbench.backends.run import Run
 from workbench.layers.families.borders import crop_starts, pad_widths
 from workbench.layers.families.reshaping import permutation, tiled_shape
@@ -77,7 +77,7 @@ def strided_copy(
 
 def copy(run: Run, x: Buffer, y: Buffer) -> None:
     """The same elements in the same order, in y's shape."""
-    if cpu.copied(run, x, y):
+    if cpu.copied(run, x, y) or gpu.copied(run, x, y):
         return
     size = y.layout.size
     strided_copy(run, x, y, [whole(y.layout.channels, size)], [whole(size, 1)])

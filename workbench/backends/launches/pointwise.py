@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.backends.launches import cpu
+from workbench.backends.launches import cpu, gpu
 from workbench.backends.run import Run
 from workbench.layers.families.channelwise import ZERO_DEVIATION
 from workbench.layers.families.elemwise import UNARY
@@ -12,6 +12,8 @@ from workbench.tensors.buffer import Buffer
 
 def unary(run: Run, operation: str, alpha: float = 0.0, beta: float = 0.0) -> None:
     if cpu.streamed(run, operation, [run.x], run.y, alpha, beta):
+        return
+    if gpu.streamed(run, operation, [run.x, float(alpha), float(beta), float(beta)], run.y):
         return
     buffers = {"x": run.packed(run.x, run.y.layout.pack), "y": run.y}
     run.launch("unary", buffers, operation=operation, alpha=float(alpha), beta=float(beta))

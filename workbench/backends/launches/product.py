@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from workbench.backends.launches import gpu
 from workbench.backends.launches.convolution import activation_scalars
 from workbench.backends.run import Run
 from workbench.layers.record import Params
@@ -70,6 +71,9 @@ def multiply(
     """y = scale * a * b + c_scale * c, with a * b summed over the axis k if they have one."""
     if c is None:
         c, c_scale = constant(run, "zero", np.zeros(1), "_", y, "int32" if integer else None), 1
+    finish = {"scale": float(scale), "c_scale": float(c_scale), **activation_scalars(activation)}
+    if share == 1 and gpu.multiplied(run, a, b, c, y, finish):
+        return
     (a_run, a_step), (b_run, b_step) = a.walk(), b.walk()
     run.launch(
         "product",
@@ -85,9 +89,7 @@ def multiply(
         b_step=b_step,
         a_lanes=a.lanes(y),
         b_lanes=b.lanes(y, share),
-        scale=float(scale),
-        c_scale=float(c_scale),
-        **activation_scalars(activation),
+        **finish,
     )
 
 
