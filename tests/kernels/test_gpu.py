@@ -86,7 +86,7 @@ def check(opencl, launched):
 
 @pytest.mark.parametrize(("kernel", "case"), EACH)
 def test_tuned_kernels_pass(kernel, case, check, full):
-    cells = [(1, "fp32"), (16, "fp32")] + [(8, "fp16a")] * (case is CASES[kernel][0])
+    cells = [(1, "fp32"), (16, "fp32")] + [(8, "fp16s")] * (case is CASES[kernel][0])
     for pack, precision in itertools.product(PACKS, FLOAT_PRECISIONS) if full else cells:
         assert check(case, pack=pack, precision=precision) == f"gpu/{kernel}"
 
