@@ -71,7 +71,9 @@ def on_ncnn(job: Job) -> Timed:
     ncnn copies whatever is extracted, so a Crop keeps only one pack. The time of that is taken off.
     """
     case, ncnn = job.case, wheel()
-    crop = Line("Crop", "crop", ("out0",), ("corner",), {3: 1, 4: 1, 5: 8})
+    crop = Line(
+        "Crop", "crop", ("out0",), ("corner",), {3: 1, 4: 1, 5: 8, 31: 128}
+    )  # on one thread
     param = format_lines([*_lines(job), crop])
     weights = encode_weights(case.record.weights(case.params), case.weights)
     net = Ncnn(winograd=False).loaded(param, weights, job.options, "fp32")
