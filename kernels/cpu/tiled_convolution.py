@@ -2,7 +2,7 @@
 
 x has its border already, and may have any pack. Term t of the sum at a position reads x's element
 origins[position] + steps[t]. The weights, and the order of each sum, are those of convolution.py.
-A piece of work is one pair of blocks over a strip of p.strip positions, whose inputs stay in cache.
+A piece of work is one pair of blocks over one of p.strips strips of tiles, whose inputs stay in cache.
 """
 
 from itertools import product
@@ -10,7 +10,7 @@ from typing import Any
 
 from .simd import Tensor, Vec, fma, get, load, minimum
 from .simd.maths import activate_each
-from .simd.tensor import entry, store_in
+from .simd.tensor import entry, prefetch, store_in
 from .simd.vector import traced
 
 BLOCKS, POSITIONS = 2, 6  # 12 sums, 2 weights and 1 input fill AVX2's 16 registers
@@ -44,6 +44,8 @@ def add_term(
 ) -> Vecs:
     weights = [load(weight_data, block * weight_data.cstep + term) for block in blocks]
     values = [get(x, start + step) for start in starts]
+    # For the next tile: with many channels, the processor loses track of the streams.
+    prefetch(x, starts[-1] + step + POSITIONS * weight_data.traits.width)
     pairs = product(values, weights)
     return tuple(fma(*pair, total) for pair, total in zip(pairs, totals, strict=True))
 
@@ -66,12 +68,13 @@ def tiled_convolution(
     first: int,
     last: int,
 ) -> None:
-    pairs, activation, alpha, beta = -(-y.blocks // BLOCKS), p.activation, p.alpha, p.beta
+    pairs, tiles = -(-y.blocks // BLOCKS), -(-y.size // POSITIONS)
+    activation, alpha, beta = p.activation, p.alpha, p.beta
     for piece in range(first, last):
         strip, pair = divmod(piece, pairs)
         blocks = blocks_from(y, pair * BLOCKS)
-        for position in range(strip * p.strip, min((strip + 1) * p.strip, y.size), POSITIONS):
-            positions = positions_from(y, position)
+        for tile in range(tiles * strip // p.strips, tiles * (strip + 1) // p.strips):
+            positions = positions_from(y, tile * POSITIONS)
             totals, starts = biases(bias_data, blocks), looked_up(origins, positions)
             for term in range(steps.c):
                 totals = add_term(totals, x, starts, entry(steps, term), weight_data, blocks, term)

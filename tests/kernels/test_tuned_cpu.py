@@ -75,6 +75,7 @@ def assert_same_bits_when_tuned(case, backend, target, options, monkeypatch):
     plain = wb.check(case, backend, **options)
     small = {
         "LARGE_SUMS": 0,
+        "LARGE_DEPTHWISE": 0,
         "LARGE_TENSOR": 0,
         "_STRIP_BYTES": 700,
         "_STREAM_PIECE": 32,

@@ -273,3 +273,13 @@ def gather(tensor: _Traced, flat: Vec) -> Vec:
             element = builder.load(tensor.place(at(tensor, index.to("index")), SCALAR))
             builder.store(builder.insert_element(builder.load(raw), element, loop.index), raw)
     return tensor.decode(builder.load(raw), width)
+
+
+@traced
+def prefetch(tensor: _Traced, element: Vec) -> None:
+    """Start fetching an element's cache line. It is only a hint, so any address will do."""
+    builder, byte = tensor.builder, ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [byte, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    address = builder.bitcast(tensor.place(element, SCALAR), byte)
+    builder.call(function, [address, I32(0), I32(3), I32(1)])  # to read; into every level; data

@@ -16,11 +16,12 @@ from workbench.tensors.arrays import Array
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.formats import FORMATS
 
-LARGE_SUMS = 400_000  # multiply-adds
+LARGE_SUMS = 1_000_000  # multiply-adds
+LARGE_DEPTHWISE = 400_000  # MobileNet's last has 450,000
 LARGE_TENSOR = 1 << 18  # elements
 
 # As in the kernels, which cannot be imported without numba.
-_TILE_BLOCKS, _TILE_POSITIONS, _DEPTHWISE_POSITIONS = 2, 6, 7
+_TILE_BLOCKS, _DEPTHWISE_POSITIONS = 2, 7
 _STREAM_WIDTH, _SHUFFLED_POSITIONS = 16, 16
 
 _STRIP_BYTES = 128 << 10  # of the input: a part of any second-level cache
@@ -37,11 +38,12 @@ def convolved(
 ) -> bool:
     """`buffers` and `scalars` are those of the plain kernel."""
     x, weights, bias, y = buffers.values()
+    large = LARGE_DEPTHWISE if depthwise else LARGE_SUMS
     if (
         run.target != "numba"
         or x.layout.dtype not in FORMATS
         or x.layout.shape[1:] != tuple(w.length for w in geometry)
-        or math.prod(weights.layout.shape) * y.layout.size < LARGE_SUMS
+        or math.prod(weights.layout.shape) * y.layout.size < large
         or (y.layout.size < _DEPTHWISE_POSITIONS if depthwise else scalars["group"] > 1)
     ):
         return False
@@ -65,9 +67,11 @@ def convolved(
     block, lane = np.divmod(np.arange(layout.channels), pack)
     steps = (steps[:, None] + block * layout.cstep * pack + lane).ravel()
     operands |= _tables(run, origins, steps) | {"y": y}
-    strip = _strip(y.layout.size, layout.nbytes, run.job.options.threads)
-    pieces = math.ceil(y.layout.size / strip) * math.ceil(y.layout.blocks / _TILE_BLOCKS)
-    run.launch("tiled_convolution", operands, work=(pieces,), strip=strip, **scalars)
+    strips = math.ceil(layout.nbytes / _STRIP_BYTES)
+    if strips > 1:
+        strips += -strips % run.job.options.threads
+    pieces = strips * math.ceil(y.layout.blocks / _TILE_BLOCKS)
+    run.launch("tiled_convolution", operands, work=(pieces,), strips=strips, **scalars)
     return True
 
 
@@ -86,14 +90,6 @@ def _tables(run: Run, origins: Array, steps: Array) -> dict[str, Buffer]:
         name: run.constant(f"the windows' {name}", table, dtype="int32")
         for name, table in (("origins", origins), ("steps", steps))
     }
-
-
-def _strip(positions: int, input_bytes: int, threads: int) -> int:
-    """Whole tiles, so that no two threads store one position."""
-    strips = math.ceil(input_bytes / _STRIP_BYTES)
-    if strips > 1:
-        strips += -strips % threads
-    return math.ceil(positions / strips / _TILE_POSITIONS) * _TILE_POSITIONS
 
 
 def streamed(
