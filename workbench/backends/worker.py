@@ -175,6 +175,13 @@ def _death(message: str, is_late: bool, timeout: float, log: str) -> Crashed:
         return Crashed(f"The kernel ran out of time: it was stopped after {timeout:g} s.", log)
     if name == "EXIT":
         return Crashed(f"The kernel ended its process, with status {code}.", log)
+    if "Could not find a dominating alternative variable" in log:
+        return Crashed(
+            "PoCL's compiler aborted on a loop, which need not be the kernel's fault, and left"
+            " broken.dot in the current folder. A guard before the loop may avoid it, such as"
+            " `if (position >= y_shape.size) return;`.",
+            log,
+        )
     cause = f"The kernel died of {name} ({signal.strsignal(-int(code))})."
     return Crashed(cause, log, bad_address=name in ("SIGSEGV", "SIGBUS"))
 
