@@ -101,3 +101,15 @@ def test_format_1_still_opens():
     assert [each.verdict for each in sweep] == ["pass", "pass", "fail", "fail"]
     for result in (report, sweep, sweep[0]):
         assert wb.heatmap(result).png()
+
+
+def test_format_1_traces_and_plans_still_open(tmp_path):
+    trace, plan = (wb.load(FIXTURES / f"{name}.wb") for name in ("trace", "plan"))
+    assert list(trace.to_frame().name) == ["in0", "conv", "soft"]
+    assert trace["conv"].own_error == pytest.approx(0.0031, abs=1e-4)
+    assert (plan.keep, plan.met) == (("conv",), True)
+    assert (
+        wb.heatmap(trace).png() and wb.heatmap(trace, layer="conv").png() and wb.heatmap(plan).png()
+    )
+    wb.save(trace, tmp_path / "again.wb")
+    assert wb.load(tmp_path / "again.wb").to_frame().equals(trace.to_frame())

@@ -1,6 +1,8 @@
 """Real ncnn as a back end: its known faults are found, and its correct cases do not fail."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,3 +150,15 @@ def test_the_audit_finds_faults_unprompted(tmp_path, capsys):
     assert all(eval(fault["replay"], {"wb": wb, "np": np}).failed for fault in faults)
     assert "<img" in (tmp_path / "audit.html").read_text()
     assert main([*arguments, "--layer", "ReLU"]) == 0
+
+
+PAGE = (Path(__file__).parents[2] / "docs" / "ncnn.md").read_text("utf-8")
+
+
+@pinned
+@pytest.mark.parametrize("line", re.findall("```replay\n(.*)", PAGE), ids=lambda line: line[18:50])
+def test_each_listed_fault_replays(line):
+    report = eval(line, {"wb": wb, "np": np})
+    if report.verdict == "skip" and "vulkan" in line:
+        pytest.skip(report.findings[0].message)
+    assert report.failed, report

@@ -96,3 +96,10 @@ def test_a_sweep_says_what_failures_depend_on():
         == "It fails only when the input's c mod 4 is not 0."
     )
     assert fails_if(lambda c, o: 0) == ""
+
+
+def test_a_column_that_still_holds_the_input_is_named_in_a_tiny_tensor():
+    case = wb.case("Softmax", (2, 1, 3))
+    (y,) = wb.run(case, "reference")
+    y[..., 2] = case.inputs[0][..., 2]
+    assert {finding.kind for finding in wb.judge(case, y).findings} == {"tail", "unwritten"}

@@ -21,6 +21,8 @@ from workbench.verify.shrink import shrink
 from workbench.verify.sweep import sweep
 
 _SHRINK_SECONDS = 5
+_CASES_AT_A_TIME = 12
+_ENOUGH_CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -62,18 +64,32 @@ def audit(backend: Backend, layers: Sequence[str], variations: int) -> Audit:
             neighbours = [varied(sample, rng).replace(data=data) for _, sample, data in origins]
             everything = [sample.replace(data=data) for sample in samples for data in GENERATORS]
             with_int8 = [*precisions, "int8"] if samples[0].record.quantize else precisions
-            reports: list[Report] = []
-            for chosen, threads in ((everything + neighbours, 1), (samples + neighbours, 2)):
-                result = sweep(
-                    chosen, backend, pack=packs, precision=with_int8, threads=threads, keep="none"
+            reports = [
+                report
+                for precision in with_int8
+                for chosen, threads in ((everything + neighbours, 1), (samples + neighbours, 2))
+                for report in _swept(
+                    chosen, backend, pack=packs, precision=precision, threads=threads
                 )
-                if result.unfinished:
-                    raise KeyboardInterrupt
-                reports += result
+            ]
             verdicts[layer] = dict(Counter(report.verdict for report in reports))
             faults += _grouped([report for report in reports if report.failed])
             bar.update()
     return Audit(verdicts, tuple(faults))
+
+
+def _swept(chosen: list[Case], backend: Backend, **options: Any) -> list[Report]:
+    """Each crash costs a new worker, so a few of them end this part of the audit."""
+    reports: list[Report] = []
+    parts = -(-len(chosen) // _CASES_AT_A_TIME)
+    for part in range(parts):
+        result = sweep(chosen[part::parts], backend, keep="none", **options)
+        if result.unfinished:
+            raise KeyboardInterrupt
+        reports += result
+        if sum(report.verdict == "crash" for report in reports) >= _ENOUGH_CRASHES:
+            break
+    return reports
 
 
 def _grouped(failures: list[Report]) -> list[Fault]:

@@ -28,7 +28,7 @@ def explains(region: Array, bad: Array, free: int = 0, dense: float = _DENSE) ->
         return math.lgamma(n - free + 1) - math.lgamma(n - count + 1)
 
     return ways(size) - ways(bad.size) < math.log(_BY_CHANCE) or (
-        count == size > 1 and size < bad.size < 64
+        not free and count == size > 1 and size < bad.size < 64
     )
 
 

@@ -19,6 +19,8 @@ def unwritten(evidence: Evidence, bad: Array) -> Finding | None:
         x = evidence.case.inputs[0] if evidence.case.inputs else None
         if x is None or x.shape != bad.shape or (evidence.actual[bad] != x[bad]).any():
             return None
+        if _is_whole(x[bad]) and np.unique(x[bad]).size < _FEWEST:
+            return None  # such values agree by chance
         mask, held = bad, "the layer's input"
     return Finding(
         "unwritten",
@@ -83,7 +85,9 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
         ends = key[bad].min(), key[bad].max()
         below, above = key[key < ends[0]], key[key > ends[1]]
         inside = (key >= ends[0]) & (key <= ends[1])
-        if explains(inside, bad, free=bool(below.size) + bool(above.size) - 1, dense=0.6):
+        if np.isfinite(ends).any() and explains(
+            inside, bad, free=2 * bool(below.size and above.size), dense=0.6
+        ):
             limits = [
                 f"at least {ends[0]:.4g} (it is right at {below.max():.4g})" for _ in below[:1]
             ]
@@ -94,7 +98,19 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
             fits.append((inside.sum(), len(limits), len(fits), message))
     if fits:
         return Finding("formula", min(fits)[-1])
-    x = evidence.input
+    x, case = evidence.input, evidence.case
+    if (
+        x is None
+        and breaks
+        and len(case.inputs) == 1
+        and not case.weights
+        and (top := case.inputs[0].max()) > _EXP_OVERFLOWS
+    ):
+        return Finding(
+            "formula", f"the output is not finite for inputs of up to {top:.4g}. {advice}"
+        )
+    if x is not None and np.isinf(x[bad]).all():
+        return Finding("formula", "the output is wrong just where the input is infinite.")
     if x is None or not np.isfinite(x).all():
         return None
     least = np.abs(x[bad]).min()
@@ -136,10 +152,12 @@ def rounding(evidence: Evidence, bad: Array) -> Finding | None:
                 " Check the clamp before the store.",
             )
     step = np.abs(actual - expected)[bad]
+    rounds = format is None or not all(map(_is_whole, evidence.case.inputs))
     if (
-        (step == 1).all()
-        and (expected == np.rint(expected)).all()
-        and not evidence.case.weights.get("weight_data", np.zeros(0)).size
+        rounds
+        and (step == 1).all()
+        and _is_whole(expected)
+        and "weight_data" not in evidence.case.weights
     ):
         return Finding(
             "rounding",
@@ -186,3 +204,7 @@ def _keys(evidence: Evidence) -> Iterator[tuple[str, Array]]:
     ):
         yield "the expected value", evidence.expected
         yield "the expected value's size", np.abs(evidence.expected)
+
+
+def _is_whole(values: Array) -> bool:
+    return bool((values == np.rint(values)).all())
