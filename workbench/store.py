@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
-from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from workbench.backends.base import Backend, Job, Ran
 from workbench.errors import Unsupported, WorkbenchError, require
+from workbench.files.paths import as_path, write_file
 from workbench.layers.case import Case, literal
 from workbench.layers.record import Params
 from workbench.models.plan import Plan
@@ -87,27 +87,17 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
         "records": encoder.records,
         "result": root,
     }
-    target = Path(path)
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        with open(partial, "wb") as file:
-            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-                archive.writestr(_MANIFEST, json.dumps(document, allow_nan=False))
-                archive.writestr(_ARRAYS, encoder.arrays.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr(_MANIFEST, json.dumps(document, allow_nan=False))
+        archive.writestr(_ARRAYS, encoder.arrays.getbuffer())
+    write_file(as_path("path", path), packed.getvalue())
 
 
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` wrote. It needs neither the device nor the kernel that made it."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(as_path("path", path)) as archive:
             size = sum(each.file_size for each in archive.infolist())
             require(
                 size <= MAX_BYTES,
@@ -189,7 +179,11 @@ class _Encoder:
         elif isinstance(value, Tensors):  # a comparison's has yet to make its budget
             value = Tensors(*(getattr(value, each.name) for each in dataclasses.fields(Tensors)))
         kind = type(value).__name__
-        assert _RECORDS[kind] is type(value) and dataclasses.is_dataclass(value)
+        require(
+            _RECORDS.get(kind) is type(value),
+            f"{value!r} cannot be saved: use numbers, strings, tuples and arrays.",
+        )
+        assert dataclasses.is_dataclass(value)
         names = (each.name for each in dataclasses.fields(value) if not each.metadata.get("live"))
         fields = {name: self.encoded(getattr(value, name)) for name in names}
         self.records.append([kind, fields])

@@ -103,3 +103,11 @@ def test_a_column_that_still_holds_the_input_is_named_in_a_tiny_tensor():
     (y,) = wb.run(case, "reference")
     y[..., 2] = case.inputs[0][..., 2]
     assert {finding.kind for finding in wb.judge(case, y).findings} == {"tail", "unwritten"}
+
+
+def test_a_small_bug_is_not_called_narrow_arithmetic():
+    case = wb.case("MatMul", (8, 200), (200, 8))
+    a, b = case.inputs
+    assert wb.judge(case, a[:, :-1] @ b[:-1]).findings[0].kind == "mismatch"
+    case = wb.case("TanH", (8, 40))
+    assert wb.judge(case, np.tanh(case.inputs[0]) + 0.003).findings[0].kind == "formula"

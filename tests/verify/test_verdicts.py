@@ -184,3 +184,64 @@ def test_a_users_reference_gets_an_estimated_allowance():
         wb.check(case, here(lambda case, options: np.cumsum(case.inputs[0], -1))).verdict == "fail"
     )
     assert wb.check(case, "numba").verdict == "skip"
+
+
+@pytest.mark.parametrize("precision", ["fp16s", "fp16a", "bf16s"])
+def test_judge_does_not_take_a_gross_fault_for_winograd(precision):
+    case = wb.case("Convolution", (16, 12, 12), num_output=8, kernel_w=3, bias_term=1)
+    options = wb.Options(precision=precision)
+    assert kinds(wb.judge(case, FAULTS["no bias"](case, options), precision=precision)) == (
+        "fail",
+        "term",
+    )
+    dropped = wb.judge(
+        case,
+        with_weights(case, options, "weight_data", lambda w: w[:, 3].fill(0)),
+        precision=precision,
+    )
+    assert dropped.failed or kinds(dropped)[:2] == ("warn", "inconclusive")
+    if precision != "fp16a":
+        shifted = reference(case, options)
+        shifted[5] += 1
+        assert wb.judge(case, shifted, precision=precision).verdict == "fail"
+
+
+def test_zeros_alone_test_nothing():
+    case = wb.case("Convolution", np.zeros((4, 8, 8)), num_output=4, kernel_w=3)
+    assert kinds(wb.judge(case, np.zeros((4, 6, 6)))) == ("warn", "inconclusive")
+
+
+def gelu(x):
+    return x / 2 * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "keywords", "right", "wrong"),
+    [
+        ([(8, 8)], {"dtype": "int8"}, lambda x: x * np.float32(0.1), lambda x: np.trunc(x * 0.1)),
+        ([(32, 4096)], {}, lambda x: x.sum(1), lambda x: x[:, :-1].sum(1)),
+        ([(6, 5000)], {}, lambda x: x.argmax(1), lambda x: x.argmax(1) + 1),
+        ([(6, 64)], {}, lambda x: x.max(1), lambda x: x[:, :32].max(1)),
+        ([-np.linspace(3, 6, 64)], {}, gelu, np.zeros_like),
+    ],
+    ids=["dequantise", "sum", "argmax", "max", "gelu"],
+)
+def test_estimated_allowances_tell_right_from_wrong(inputs, keywords, right, wrong):
+    case = wb.case("Mine", *inputs, reference=right, **keywords)
+    assert not wb.judge(case, right(*case.inputs)).failed
+    assert wb.judge(case, wrong(*case.inputs)).failed
+
+
+def test_an_estimated_allowance_admits_both_sides_of_a_step():
+    case = wb.case("Mine", (64, 64), reference=lambda x: np.floor(x * 10))
+    assert not wb.judge(
+        case, np.floor(case.inputs[0].astype("f2") * np.float16(10)), precision="fp16a"
+    ).failed
+
+
+def test_an_estimated_allowance_counts_the_terms_of_every_input():
+    def scaled_sum(scale, x):
+        return scale * x.cumsum(1)[:, -1]
+
+    case = wb.case("Mine", (1,), (4, 200_000), data="constant", reference=scaled_sum)
+    assert kinds(wb.judge(case, scaled_sum(*case.inputs)))[:2] == ("warn", "inconclusive")

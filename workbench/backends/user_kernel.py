@@ -48,6 +48,10 @@ class Call:
         self.changed: dict[str, Array] = {}
         if weights is not None:
             given = weights(self)
+            if not (isinstance(given, Mapping) or self.weights):
+                raise Crashed(
+                    "weights= must give a mapping from names to arrays: this case has no weights."
+                )
             self.changed = (
                 dict(given) if isinstance(given, Mapping) else {next(iter(self.weights)): given}
             )

@@ -143,7 +143,7 @@ def _argument(value: Any, memory: Mapping[Buffer, Any]) -> Any:
         return memory[value]
     if isinstance(value, Local):
         return pyopencl().LocalMemory(value.nbytes)
-    if isinstance(value, int | float | tuple | np.int64):
+    if isinstance(value, int | float | tuple) and not isinstance(value, np.generic):
         array = np.array(value)
         array = np.resize(array, 4) if array.size == 3 else array  # a 3-vector takes the room of 4
         return array.astype(np.float32 if array.dtype.kind == "f" else np.int32).tobytes()

@@ -43,6 +43,7 @@ def add_commands(commands: Any) -> None:
         "--rule", choices=RULES, default="ncnn", help="whose test to apply (default: ncnn)"
     )
     parser.add_argument("--epsilon", type=float, help="default: the rule's own")
+    parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
     parser.add_argument("--html", type=output_path, help="write a report with a heatmap")
     parser = add_command(
         commands, "sweep", _sweep, "Convolution --shape 16,9,7 --params 'num_output=24, kernel_w=3'"
@@ -124,7 +125,7 @@ def _compare(arguments: Namespace) -> int:
     )
     if arguments.html:
         write_report(arguments.html, "Comparison", [report_section(report)])
-    return PASSED if report.verdict == "pass" else FAILED
+    return FAILED if report.failed or (arguments.strict and report.verdict == "warn") else PASSED
 
 
 def _sweep(arguments: Namespace) -> int:

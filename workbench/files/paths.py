@@ -48,10 +48,14 @@ def read_text(path: Path, most: int) -> str:
 
 def write_file(path: Path, data: bytes) -> None:
     """Whole or not at all."""
+    require(not path.is_dir(), f"{path} is a folder: give the name of a file.")
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     with naming(path):
         try:
-            partial.write_bytes(data)
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -36,6 +36,7 @@ class Case:
     # The arguments that made it, so that it can be made again with changes.
     given_inputs: tuple[Shape | Array, ...] = ()
     given: Mapping[str, Any] = field(default_factory=dict)
+    gives_floats: bool = False  # a reference of the user's own does, whatever its inputs are
 
     def __post_init__(self) -> None:
         def read_only(array: Array) -> Array:
@@ -133,7 +134,7 @@ def case(
     """
     require(isinstance(layer, str), f"layer={layer!r} must be a name, such as 'Convolution'.")
     require(reference is None or callable(reference), f"reference={reference!r} is not a function.")
-    record = _record(layer, reference)
+    record, gives_floats = _record(layer, reference), False
     try:
         require(isinstance(weights, Mapping | None), "weights must map names to arrays.")
         sources = tuple(_source(f"input {i}", x) for i, x in enumerate(inputs))
@@ -160,7 +161,9 @@ def case(
         arrays = tuple(map(_aliased, sources, arrays, steps))
         if not record.samples:
             assert reference is not None
-            declared = [y.shape for y in custom.call(reference, p, arrays, filled)]
+            results = custom.call(reference, p, arrays, filled)
+            declared = [y.shape for y in results]
+            gives_floats = any(y.dtype.kind == "f" for y in results)
     except WorkbenchError as error:
         raise WorkbenchError(f"{layer}: {error}") from error.__cause__
     extras = {
@@ -176,7 +179,17 @@ def case(
     }
     kept = tuple(s if isinstance(s, tuple) else x for s, x in zip(sources, arrays, strict=True))
     return Case(
-        layer, p, arrays, Params(filled), tuple(declared), element, steps, reference, kept, given
+        layer,
+        p,
+        arrays,
+        Params(filled),
+        tuple(declared),
+        element,
+        steps,
+        reference,
+        kept,
+        given,
+        gives_floats,
     )
 
 

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from workbench.layers.record import Layer, Weight
 from workbench.tensors.arrays import Array, as_array, checked_shape
 
 NOTE = "The allowance was estimated by perturbing the inputs of your reference."
-_TRIALS = 12
+_TRIALS, _POKES = 12, 8
 _NUDGE = 2.0**-22
 _OPERATIONS = 4  # roundings assumed for each output, on top of its sum
 
@@ -39,7 +41,9 @@ def call(
 ) -> list[Array]:
     """Call it on float64 inputs, with those weights and parameters that it has keywords for."""
     keywords = {**params, **{name: _wide(array) for name, array in weights.items()}}
-    accepted = {} if isinstance(function, np.ufunc) else inspect.signature(function).parameters
+    accepted: Mapping[str, Any] = {}
+    with suppress(ValueError):  # a function written in C may have no signature
+        accepted = {} if isinstance(function, np.ufunc) else inspect.signature(function).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
         keywords = {name: value for name, value in keywords.items() if name in accepted}
     try:
@@ -52,7 +56,7 @@ def call(
     require(outputs, "reference returned no arrays.")
     for y in outputs:
         checked_shape("the result of reference", y.shape)
-    return [y.astype(np.float64) for y in outputs]
+    return outputs
 
 
 def estimate(
@@ -62,45 +66,72 @@ def estimate(
     weights: Mapping[str, Array],
     arithmetic: Arithmetic,
 ) -> list[Bounded]:
-    values = call(function, params, inputs, weights)
-    if arithmetic.mode != "bounds" or not any(x.dtype.kind == "f" for x in inputs):
+    def results(change: Callable[[Array], Array], index: int | None = None) -> list[Array]:
+        """With every float array changed, or only the input at `index`."""
+        xs = [
+            change(x) if i == index or (index is None and _is_float(x)) else x
+            for i, x in enumerate(inputs)
+        ]
+        ws = {k: change(w) if index is None else w for k, w in weights.items()}
+        return [y.astype(np.float64) for y in call(function, params, xs, ws)]
+
+    exact = call(function, params, inputs, weights)
+    values = [y.astype(np.float64) for y in exact]
+    if arithmetic.mode != "bounds":
         return [Bounded(value, arithmetic) for value in values]
     rng = np.random.default_rng(0)
-
-    def nudged(array: Array) -> Array:
-        return array * (1 + _NUDGE * rng.standard_normal(array.shape))
-
-    trials = [
-        call(
-            function,
-            params,
-            [nudged(x) for x in inputs],
-            {k: nudged(w) for k, w in weights.items()},
-        )
-        for _ in range(_TRIALS)
-    ]
-    # How many outputs one input element reaches tells how many terms one output has.
-    reached = np.zeros(len(values))
-    for index in rng.integers(inputs[0].size, size=_TRIALS):
-        x = inputs[0].astype(np.float64)
-        x.flat[index] += 1
-        moved = call(function, params, [x, *inputs[1:]], weights)
-        reached = np.maximum(reached, [np.sum(a != b) for a, b in zip(moved, values, strict=True)])
     format, staging = arithmetic.format, arithmetic.staging or arithmetic.format
+    trials = [
+        results(lambda x: x * (1 + _NUDGE * rng.standard_normal(x.shape))) for _ in range(_TRIALS)
+    ]
+    # Within a few roundings of a step, such as a floor's, either side is right.
+    edges = [
+        results(partial(np.multiply, np.float64(1 + side * format.epsilon))) for side in (-2, 2)
+    ]
+
+    def poked(x: Array) -> Array:
+        copy = x.astype(np.float64) if _is_float(x) else x.copy()
+        spot = rng.integers(x.size)
+        copy.flat[spot] = (
+            copy.flat[spot] * (1 + _NUDGE) + _NUDGE if _is_float(x) else not copy.flat[spot]
+        )
+        return copy
+
+    # How many outputs one input element reaches tells how many terms one output has.
+    terms = np.zeros(len(values))
+    for index, x in enumerate(inputs):
+        reached = [
+            [np.sum(np.abs(a - b) > 0) for a, b in zip(results(poked, index), values, strict=True)]
+            for _ in range(_POKES)
+        ]
+        terms += np.max(reached, axis=0) * x.size / [value.size for value in values]
     outputs = []
     for i, value in enumerate(values):
-        terms = reached[i] * inputs[0].size / value.size + _OPERATIONS
-        changes = np.array([trial[i] - value for trial in trials]) / _NUDGE
-        scale = np.sqrt(np.mean(changes**2, axis=0)) + np.abs(value)
+        size, count = np.abs(value), terms[i] + _OPERATIONS
+        edge = np.fmax(*(np.abs(each[i] - value) for each in edges))
+        if not _is_float(exact[i]):  # indices, counts and flags do not round
+            outputs.append(Bounded(value, arithmetic, np.zeros_like(edge), edge))
+            continue
+        response = np.sqrt(np.mean([(trial[i] - value) ** 2 for trial in trials], axis=0)) / _NUDGE
+        scale = response + size
         typical = np.median(scale[np.isfinite(scale)]) if np.isfinite(scale).any() else 0
-        budget = 4 * np.sqrt(terms) * format.roundoff * scale + format.smallest
-        # A formula that cancels holds its error relative to typical outputs, not to this one.
-        limit = 2 * budget + (terms**1.5 * format.roundoff + CHEAP) * (scale + typical)
-        limit = limit + staging.epsilon * scale + format.smallest_normal
+        budget = 4 * np.sqrt(count) * format.roundoff * scale + format.smallest
+        limit = 2 * budget + edge + count * format.roundoff * (np.sqrt(count) * response + size)
+        # A formula that cancels holds its error relative to typical outputs, or to its input.
+        limit += CHEAP * (size + typical) + staging.epsilon * scale + format.smallest_normal
+        limit += sum(
+            2 * format.epsilon * np.abs(x)
+            for x in inputs
+            if x.shape == value.shape and _is_float(x)
+        )
         outputs.append(
             Bounded(value, arithmetic, budget, np.where(scale > format.largest, np.inf, limit))
         )
     return outputs
+
+
+def _is_float(array: Array) -> bool:
+    return array.dtype.kind == "f"
 
 
 def _wide(array: Array) -> Array:

@@ -66,7 +66,7 @@ def place(case: Case, options: Options) -> Placement:
         layout(shape, case.dtype, input_pack, options.cast_inputs, strides)
         for shape, strides in zip(case.input_shapes, case.strides, strict=True)
     )
-    dtype = case.record.output_dtype(case.params, case.dtype)
+    dtype = "float32" if case.gives_floats else case.record.output_dtype(case.params, case.dtype)
     outputs = tuple(layout(shape, dtype, options.pack, True, None) for shape in case.output_shapes)
     weights = storage(outputs[0].pack)  # they are packed like the output
     used = {each.dtype for each in (*inputs, *outputs)}

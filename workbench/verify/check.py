@@ -72,6 +72,8 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
     # First, because a bad access that the simulator only reports may kill a real run.
     if memory == "oclgrind" and (seen := simulated(trial)):
         return Report(verdict="fail", findings=tuple(seen))
+    if trial.case.reference:
+        trial.expected("any")  # so that a mistake in it is not blamed on the kernel
     result = trial.run(fill=NAN_FILL if memory else PLAIN_FILL)
     guarded, probed, notes = Guarded(surely_unwritten(result), _damage(result)), None, []
     if "rule" not in settings and trial.case.output_shapes == tuple(

@@ -50,8 +50,10 @@ def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> l
             or probed.get("term")
             or first(position.broadcast, _lane_or_tail, values.scale)
             or probed.get("scale")
-            or first(*map(on_run, (values.rounding, readings.narrow_arithmetic, values.formula)))
-            or first(position.body, values.zeros, on_run(readings.permutation))
+            or first(*map(on_run, (values.rounding, _formula_or_narrow)))
+            or first(
+                position.body, values.zeros, on_run(readings.permutation), values.slightly_scaled
+            )
         )
         also = position.body(main, bad) if likeliest and likeliest.kind == "formula" else None
     count = f"{bad.sum():,} of {bad.size:,} elements are wrong, in no known pattern."
@@ -119,12 +121,24 @@ def _inexact(evidence: Evidence, bad: Array) -> Finding:
         return readings.stagnation(evidence, bad, "float16")
     return (
         values.rounding(evidence, bad)
-        or values.formula(evidence, bad)
+        or (
+            evidence.input is not None
+            and not evidence.case.reference
+            and values.formula(evidence, bad)
+        )
         or Finding(
             "rounding",
             "the error is more than rounding usually costs, but a correct kernel can make it: with a"
             " Winograd transform, a cheap function, an intermediate store, or many like terms.",
         )
+    )
+
+
+def _formula_or_narrow(evidence: Evidence, bad: Array) -> Finding | None:
+    """Overflow follows the values too, and is the more exact cause. Noise is the less exact one."""
+    narrow = readings.narrow_arithmetic(evidence, bad)
+    return (
+        narrow if narrow and narrow.kind == "overflow" else values.formula(evidence, bad) or narrow
     )
 
 

@@ -18,10 +18,13 @@ from workbench.verify.evidence import Evidence, scale_finding, wrong_gain
 from workbench.verify.probing import Probed
 from workbench.verify.report import Finding, Report
 from workbench.verify.rules import rule_settings, shape_finding, under_rule
+from workbench.verify.signatures import readings
 from workbench.verify.trial import Trial
 
 _TELLING_SHARE = 0.1  # of the output's energy must be in elements that could not be zero
 _FEWEST_VALUES = 16
+_NOISY_SHARE = 0.15  # a transform puts more of the elements than this over budget
+_SUSPICIOUS = 0.01  # a relative error
 
 
 def judge(
@@ -56,6 +59,8 @@ def verdict_on(
     if finding := shape_finding(trial.case.output_shapes, [y.shape for y in outputs]):
         return Report(verdict="fail", findings=(finding, *memory))
     evidence = trial.evidence(outputs, probed.transform if probed else "any", unwritten)
+    if probed is None and not trial.is_built_in and all(map(_is_quiet, evidence)):
+        evidence = trial.evidence(outputs, "small", unwritten)
     tensors = tuple(each.tensors() for each in evidence)
     if "rule" in settings:
         pairs = [(each.expected, each.actual) for each in tensors]
@@ -66,7 +71,8 @@ def verdict_on(
         return replace(
             report, tensors=tuple(replace(a, budget=b.budget, limit=b.limit) for a, b in both)
         )
-    verdict, summary, findings = _decided(evidence, probed, memory)
+    with np.errstate(all="ignore"):
+        verdict, summary, findings = _decided(evidence, probed, memory)
     return Report(
         verdict=verdict,
         summary=summary,
@@ -107,13 +113,25 @@ def _decided(
         summary = counted(
             inexact[0], inexact[0].over_budget, "over their budget, but within their limit"
         )
+        # However wide the limit, noise does not happen to equal the result of a known slip.
+        proven += filter(
+            None, (readings.bias(each, each.over_budget) for each in inexact if not probed)
+        )
         proven += [scale_finding(gain) for each in inexact if (gain := _gain_error(each))]
     if proven:
         return "fail", summary, list({finding.kind: finding for finding in proven}.values())
     findings = [finding for each in evidence for finding in cautions(each)]
-    if probed is None and any(map(_is_inconclusive, evidence)):
-        message = "the limit is so wide that an output of zeros would not fail, and no probe ran."
-        findings.append(Finding("inconclusive", message))
+    if probed is None and (doubt := next(filter(None, map(_doubt, evidence)), None)):
+        findings.append(Finding("inconclusive", doubt))
+        findings.sort(key=lambda finding: finding.kind == "rounding")  # it is now the less likely
+    elif (
+        evidence[0].case.inputs
+        and not any(map(np.any, (*evidence[0].case.inputs, *(e.expected for e in evidence))))
+        and not probed
+    ):
+        findings.append(
+            Finding("inconclusive", "inputs and outputs are all zero, which tests nothing.")
+        )
     return "warn" if findings else "pass", summary, findings
 
 
@@ -137,9 +155,35 @@ def _gain_error(evidence: Evidence) -> float | None:
     return wrong_gain(y, evidence.actual[usable], evidence.arithmetic.staging or e.format, bias)
 
 
-def _is_inconclusive(evidence: Evidence) -> bool:
-    size, limit = np.abs(evidence.expected), evidence.expectation.limit
-    if not np.isfinite(limit).any():
-        return True
-    energy = np.minimum(np.where(np.isfinite(limit + size), size, 0), 1e100) ** 2
-    return bool(energy[size > limit].sum() < _TELLING_SHARE * energy.sum())
+def _is_quiet(evidence: Evidence) -> bool:
+    """A few elements are off and most are within budget, so the kernel has no lossy transform."""
+    # In float16 arithmetic the budget is wide enough for most of a transform's noise.
+    if evidence.arithmetic.format == FLOAT16 or not evidence.over_budget.any():
+        return False
+    # Equal values, as in a flat region, would count many times over.
+    distinct = np.unique(evidence.expected, return_index=True)[1]
+    return bool(
+        distinct.size >= _FEWEST_VALUES
+        and evidence.over_budget.take(distinct).mean() < _NOISY_SHARE
+    )
+
+
+def _doubt(evidence: Evidence) -> str | None:
+    """Why being within the limit says little, when no probe ran."""
+    e = evidence.expectation
+    bounded = np.isfinite(e.limit + e.value) & ~evidence.too_large
+    if not np.isfinite(e.limit).any():
+        return "NaN, infinity or overflow leaves every element open, so the test could not have failed."
+    size, limit = np.minimum(np.abs(e.value[bounded]), 1e100), e.limit[bounded]
+    if np.sum(size[size > limit] ** 2) < _TELLING_SHARE * np.sum(size**2):
+        return "the limit is so wide that an output of zeros would not fail, and no probe ran."
+    if e.format and evidence.over_budget.any():
+        error, budget, whole = map(
+            np.linalg.norm, (evidence.error[bounded], e.budget[bounded], size)
+        )
+        if whole and np.inf > error > max(_SUSPICIOUS * whole, 2 * budget):
+            return (
+                f"the error is {error / whole:.1%} of the output, {error / budget:.0f} times the budget."
+                " Only a very lossy algorithm excuses that, and no probe ran: suspect a fault."
+            )
+    return None

@@ -7,11 +7,11 @@ import textwrap
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from workbench.backends.base import Backend, Ran
 from workbench.errors import require
+from workbench.files.paths import as_path, write_file
 from workbench.layers.case import Case, literal
 from workbench.options import Options
 from workbench.tensors.arrays import Array
@@ -136,8 +136,10 @@ class Report:
             self.case, self.backend, self.options.changed() | self.settings, self.verdict
         )
         if path is not None:
-            require(not Path(path).exists(), f"{path} exists already. Choose another name.")
-            Path(path).write_text(text, "utf-8")
+            require(
+                not as_path("path", path).exists(), f"{path} exists already. Choose another name."
+            )
+            write_file(as_path("path", path), text.encode())
         return text
 
     def __str__(self) -> str:

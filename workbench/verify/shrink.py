@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ def shrink(report: Report, *, seconds: float = 30) -> Report:
         report.case and report.backend and not report.backend.is_record,
         "This report has no kernel to run again: shrink one that came from check or sweep.",
     )
+    require(isinstance(seconds, Real) and seconds > 0, f"seconds={seconds!r} must be above 0.")
     deadline, best = time.monotonic() + seconds, report
     tried: set[Any] = set()
     while True:

@@ -39,7 +39,7 @@ def sweep(
     """
     one_of("keep", keep, ("failures", "all", "none"))
     require(
-        executor is None or hasattr(executor, "submit"),
+        executor is None or (hasattr(executor, "submit") and not isinstance(executor, type)),
         f"executor={executor!r} must be a concurrent.futures executor.",
     )
     known_names("option", options, OPTION_NAMES)

@@ -7,6 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from workbench.files.paths import write_file
 from workbench.verify.report import Report
 from workbench.verify.results import Sweep
 from workbench.views.heatmap import heatmap
@@ -35,7 +36,7 @@ def write_page(path: Path, title: str, sections: Iterable[Section]) -> None:
         sections=sections,
         encoded=lambda figure: base64.b64encode(figure.png()).decode(),
     )
-    path.write_text(page, "utf-8")
+    write_file(path, page.encode())
 
 
 def report_section(report: Report, heading: str = "") -> Section:

@@ -80,21 +80,23 @@ def narrow_arithmetic(evidence: Evidence, bad: Array) -> Finding | None:
         ]
         if not (evidence.error[bad] <= narrow.limit[bad]).all():
             continue
-        if np.isinf(narrow.limit[bad]).all() and not np.isfinite(actual[bad]).all():
+        if np.isinf(narrow.limit[bad]).all() and np.mean(np.isfinite(actual[bad])) < 0.5:
             return Finding(
                 "overflow",
                 f"{bad.sum():,} elements are wrong just where a sum or a square passes {format.largest:.5g}."
                 f" It is held in {format.name}: keep it in float32.",
             )
-        is_usual = np.mean(evidence.error[bad] <= narrow.budget[bad]) > 0.99
-        is_small = np.median(evidence.error[bad] / np.abs(expected[bad])) < 16 * format.epsilon
-        if is_usual and is_small and evidence.over_budget.mean() > 0.2:
+        emulated = values(evidence.case, Arithmetic(format, mode="emulate"))[evidence.output]
+        signed, would_be = ((y - expected)[bad] for y in (actual, emulated))
+        # Noise has about the size that such arithmetic gives, and no lean.
+        is_noise = abs(signed.mean()) < np.abs(signed).mean() / 2
+        is_alike = 1 / 16 < np.median(np.abs(signed)) / np.median(np.abs(would_be)) < 2
+        if is_noise and is_alike and evidence.over_budget.mean() > 0.2:
             return Finding(
                 "rounding",
                 f"the errors are those of {format.name} arithmetic, not of float32. An accumulator,"
                 " a weight or an intermediate is narrower than the precision says.",
             )
-        emulated = values(evidence.case, Arithmetic(format, mode="emulate"))[evidence.output]
         lost, would_lose = (np.abs(expected[bad]) - np.abs(y[bad]) for y in (actual, emulated))
         if (lost > 0).all() and np.median(np.abs(lost - would_lose) / lost) < 0.3:
             return stagnation(evidence, bad, format.name)
@@ -135,7 +137,9 @@ def _fits(evidence: Evidence, bad: Array, candidate: Array, everywhere: bool = F
     enough = min(_FEWEST, bad.size) if everywhere else _FEWEST
     if telling.sum() < max(enough, bad.sum() / 4):
         return False
-    return bool(matches[telling].mean() > 0.95 and matches[known].mean() > 0.95)
+    misses = (np.median(error_of(each, evidence.actual)[telling]) for each in (candidate, e.value))
+    is_better = 3 * next(misses) < next(misses)
+    return bool(is_better and matches[telling].mean() > 0.95 and matches[known].mean() > 0.95)
 
 
 def _fits_case(evidence: Evidence, bad: Array, case: Case, everywhere: bool = False) -> bool:

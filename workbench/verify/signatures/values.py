@@ -70,6 +70,15 @@ def scale(evidence: Evidence, bad: Array) -> Finding | None:
     return None
 
 
+def slightly_scaled(evidence: Evidence, bad: Array) -> Finding | None:
+    """With too few different values to fit, one ratio near 1 is still a scale sooner than anything else."""
+    ratios = evidence.actual / evidence.expected
+    is_one_ratio = (
+        bad.all() and bad.size >= _FEWEST and np.ptp(ratios) < abs(ratios.mean() - 1) / 100 < 1e-3
+    )
+    return scale_finding(ratios.mean()) if is_one_ratio else None
+
+
 def formula(evidence: Evidence, bad: Array) -> Finding | None:
     """The error follows a value, and has a knee."""
     broken = bad & ~np.isfinite(evidence.actual)
@@ -85,8 +94,10 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
         ends = key[bad].min(), key[bad].max()
         below, above = key[key < ends[0]], key[key > ends[1]]
         inside = (key >= ends[0]) & (key <= ends[1])
-        if np.isfinite(ends).any() and explains(
-            inside, bad, free=2 * bool(below.size and above.size), dense=0.6
+        if (
+            np.isfinite(ends).any()
+            and (below.size or above.size)
+            and explains(inside, bad, free=2 * bool(below.size and above.size), dense=0.6)
         ):
             limits = [
                 f"at least {ends[0]:.4g} (it is right at {below.max():.4g})" for _ in below[:1]
@@ -94,7 +105,8 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
             limits += [
                 f"at most {ends[1]:.4g} (it is right at {above.min():.4g})" for _ in above[:1]
             ]
-            message = f"the output is wrong where {name} is {' and '.join(limits)}. {advice}"
+            state = "wrong" if evidence.over_limit.any() else "over budget"
+            message = f"the output is {state} where {name} is {' and '.join(limits)}. {advice}"
             fits.append((inside.sum(), len(limits), len(fits), message))
     if fits:
         return Finding("formula", min(fits)[-1])
