@@ -36,8 +36,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_a_test_stands_behind_each_name():
-    lines = (ROOT / "docs" / "names.md").read_text("utf-8").splitlines()
-    rows = [line for line in lines if line.startswith("| ") and not line.endswith("| Test |")]
+    page = (ROOT / "docs" / "names.md").read_text("utf-8")
+    tables = re.findall(r"\| Name \| Here \| Test \|\n.*\n((?:\|.*\n)+)", page)
+    rows = "".join(tables).splitlines()
     assert len(rows) > 60
     for row in rows:
         *cells, tests = (cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1])

@@ -91,6 +91,7 @@ def test_notebooks_are_copied_and_never_overwritten(tmp_path):
     assert (tmp_path / "mine" / "01_tour.ipynb").read_text() == "edited"
 
 
+@pytest.mark.full
 def test_the_demo(tmp_path, capsys):
     assert main(["demo", "--html", str(tmp_path / "demo.html")]) == 0
     assert "lane: every bad element has c mod 8 = 7" in capsys.readouterr().out
