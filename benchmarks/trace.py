@@ -13,6 +13,15 @@ import onnx
 from benchmarks.timing import best_of
 
 
+def without_weight_inputs(model):
+    """This old export lists its weights as inputs too, which the converter leaves in float32."""
+    weights = {each.name for each in model.graph.initializer}
+    for each in [each for each in model.graph.input if each.name in weights]:
+        model.graph.input.remove(each)
+    model.ir_version = max(model.ir_version, 4)
+    return model
+
+
 def measurements():
     model = (
         Path(os.environ.get("WORKBENCH_TEST_MODELS", ""))
@@ -71,7 +80,9 @@ def measurements():
         )
         with warnings.catch_warnings(action="ignore"):  # it lists each weight that it clamps
             onnx.save(
-                convert_float_to_float16(onnx.load(model), keep_io_types=True),
+                convert_float_to_float16(
+                    without_weight_inputs(onnx.load(model)), keep_io_types=True
+                ),
                 Path(folder) / "half.onnx",
             )
         yield (

@@ -20,8 +20,8 @@ from workbench.verify.check import checked
 from workbench.verify.report import Report
 from workbench.verify.trial import Trial
 
-# Starting local workers takes seconds, so they join only a sweep that has much longer than that to go.
-_WORTH_WORKERS = 10.0  # seconds
+# Starting local workers takes seconds, so they join only a sweep that has longer than that to go.
+_WORTH_WORKERS = 4.0  # seconds
 _TRIED_FIRST = 4  # cases
 _TASKS_PER_WORKER = 16
 _IDLE_SECONDS = 600
