@@ -1,0 +1,1 @@
+"""The notebooks are a package so that `workbench notebooks` can copy them from an installation."""
