@@ -1,10 +1,13 @@
 """A whole sweep in one picture."""
 
+import itertools
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
 from workbench.errors import one_of, require
 from workbench.verify.overview import Overview
@@ -86,11 +89,11 @@ def _label(axes: Any, x: int, y: int, reports: Sequence[Report]) -> None:
 
 
 def _error_against_time(sweep: Sweep) -> Picture:
-    figure = Picture(figsize=(7.5, 4.5), layout="constrained")
+    figure = Picture(figsize=(8.5, 4.5), layout="constrained")
     axes, rows = figure.add_subplot(), sweep.grid()
     backends = list(dict.fromkeys(name for name, _ in rows))
     for (backend, pack), row in rows.items():
-        for colour, (precision, reports) in enumerate(row.items()):
+        for colour, reports in enumerate(row.values()):
             timed = [each for each in reports if each.seconds and np.isfinite(each.relative_error)]
             if timed:
                 point = (
@@ -98,7 +101,7 @@ def _error_against_time(sweep: Sweep) -> Picture:
                     max(np.hypot(each.relative_error, each.input_rounding or 0) for each in timed),
                 )
                 marker = _MARKERS[backends.index(backend) % len(_MARKERS)]
-                axes.plot(*point, marker, color=f"C{colour}", label=f"{backend}, {precision}")
+                axes.plot(*point, marker, color=f"C{colour}")
                 axes.annotate(str(pack), point, (4, 4), textcoords="offset points", size=8)
     axes.set(
         xscale="log",
@@ -107,12 +110,17 @@ def _error_against_time(sweep: Sweep) -> Picture:
     )
     axes.set_yscale("symlog", linthresh=1e-8)
     axes.set_title("Error against speed; the numbers are packs", size=11)
-    entries = {
-        label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    legend = figure.legend(
-        entries.values(), entries, loc="outside right center", frameon=False, fontsize=9
-    )
+    axes.set_ylim(0, 4 * max(1e-8, axes.dataLim.ymax))
+    keys: list[Any] = [
+        Patch(color=f"C{i}", label=name) for i, name in enumerate(next(iter(rows.values())))
+    ]
+    keys += [
+        Line2D(
+            [], [], marker=marker, color="#555555", linestyle="none", label=textwrap.fill(name, 28)
+        )
+        for name, marker in zip(backends, itertools.cycle(_MARKERS))
+    ]
+    legend = figure.legend(handles=keys, loc="outside right center", frameon=False, fontsize=9)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
