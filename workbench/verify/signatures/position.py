@@ -14,7 +14,14 @@ _DENSE = 0.25  # of a faulty region is bad: a ReLU, for one, hides half
 _TILES = (2, 3, 4, 6, 8, 12, 16, 32)
 
 
-def explains(region: Array, bad: Array, free: int = 0, dense: float = _DENSE) -> bool:
+def explains(region: Array, bad: Array) -> bool:
+    """A pattern of positions. A tiny tensor cannot rule out chance, so there it must fit exactly."""
+    region = np.broadcast_to(region, bad.shape)
+    is_exact = 1 < bad.sum() < bad.size < 64 and np.array_equal(region, bad)
+    return bool(is_exact or beyond_chance(region, bad))
+
+
+def beyond_chance(region: Array, bad: Array, free: int = 0, dense: float = _DENSE) -> bool:
     """The region holds every bad element, is full of them, and would not do so by chance.
 
     `free` is how many of the bad elements went into choosing it.
@@ -27,9 +34,7 @@ def explains(region: Array, bad: Array, free: int = 0, dense: float = _DENSE) ->
     def ways(n: int) -> float:
         return math.lgamma(n - free + 1) - math.lgamma(n - count + 1)
 
-    return ways(size) - ways(bad.size) < math.log(_BY_CHANCE) or (
-        not free and count == size > 1 and size < bad.size < 64
-    )
+    return ways(size) - ways(bad.size) < math.log(_BY_CHANCE)
 
 
 def lane(evidence: Evidence, bad: Array) -> Finding | None:

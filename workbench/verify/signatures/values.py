@@ -7,7 +7,7 @@ import numpy as np
 from workbench.tensors.arrays import Array
 from workbench.verify.evidence import Evidence, fitted_gain, scale_finding
 from workbench.verify.report import Finding
-from workbench.verify.signatures.position import explains, extent, listed
+from workbench.verify.signatures.position import beyond_chance, extent, listed
 
 _FEWEST = 4  # different values, to fit anything to
 _EXP_OVERFLOWS = 5.5  # the least at which exp(2x) leaves float16
@@ -97,7 +97,7 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
         if (
             np.isfinite(ends).any()
             and (below.size or above.size)
-            and explains(inside, bad, free=2 * bool(below.size and above.size), dense=0.6)
+            and beyond_chance(inside, bad, free=2 * bool(below.size and above.size), dense=0.6)
         ):
             limits = [
                 f"at least {ends[0]:.4g} (it is right at {below.max():.4g})" for _ in below[:1]
