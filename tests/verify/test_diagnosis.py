@@ -114,6 +114,6 @@ def test_a_small_bug_is_not_called_narrow_arithmetic():
 
 
 def test_two_bad_values_of_nine_give_no_threshold():
-    x = np.array([0.9, -0.7, 0.1, 0.4, 1.1, 0.6, -0.12, 0.8, 0.3])
+    x = np.array([0.9, -0.7, 0.6, 0.4, 1.1, 0.1, -0.12, 0.8, 0.3])
     y = np.where(np.abs(x) < 0.2, 5, np.tanh(x))
     assert wb.judge(wb.case("TanH", x), y).findings[0].kind == "mismatch"
