@@ -204,3 +204,32 @@ def test_oclgrind_gives_the_source_line(old, new, kind):
 def test_oclgrind_passes_a_correct_kernel(opencl):
     assert wb.check(CONV, opencl, pack=4, precision="fp16s", memory="oclgrind").verdict == "pass"
     assert wb.check(CONV, "numba", memory="oclgrind").verdict == "skip"
+
+
+@pytest.mark.parametrize(("over_read", "verdict"), [(0, "pass"), (1, "fail")])
+def test_a_kernel_may_count_on_aligned_buffers_but_not_on_room_after(opencl, over_read, verdict):
+    source = """
+    kernel void relu(volatile global const float *x, global float *y, int n, int over_read) {
+        const int i = get_global_id(0);
+        if (i < n / 4) ((global float4 *)y)[i] = fmax(((global const float4 *)x)[i], 0.0f);
+        else for (int j = 4 * i; j < n; j++) y[j] = fmax(x[j], 0.0f);
+        x[(n - 1) + 16 * over_read];
+    }"""
+    kernel = wb.opencl_kernel(source, args=lambda k: [k.x, k.y, 33, over_read], global_size=9)
+    assert (
+        wb.check(wb.case("ReLU", (33,)), wb.backend(kernel, device="Portable")).verdict == verdict
+    )
+
+
+def test_an_operators_names_are_its_own(opencl):
+    source = """
+    kernel void f(INPUT(x), OUTPUT(y), const Params p) {
+        put(y, get_global_id(1), get(x, get_global_id(1)) * p.operation + p.work);
+    }"""
+    numbers = {"operation": 2, "work": np.float32(0.5)}
+    case = wb.case(
+        "Mine", (8,), **numbers, reference=lambda x, operation, work: x * operation + work
+    )
+    assert wb.check(case, wb.opencl_kernel(source)).verdict == "pass"
+    case = wb.case("Mine", (8,), weights={"y": np.ones(8)}, reference=lambda x, y: x * y)
+    assert "'y' cannot be a name" in wb.check(case, wb.opencl_kernel(source)).findings[0].message

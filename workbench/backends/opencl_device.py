@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -98,14 +99,15 @@ class Device:
     def _build(self, source: str, options: tuple[str, ...] = ()) -> dict[str, Any]:
         """The program's kernels, by name. pyopencl's own cache is left out: the drivers have theirs."""
         cl = pyopencl()
-        program = cl._cl._Program(self.context, source)
-        try:
-            program._build(" ".join(("-w", *options)).encode())  # PoCL prints its warnings
-        except cl.Error as error:
-            log = program.get_build_info(self.device, cl.program_build_info.LOG).strip()
-            raise Crashed(
-                "The kernel did not build.", _renumbered(log, source) or str(error)
-            ) from None
+        program = cl.Program(self.context, source)
+        with warnings.catch_warnings(action="ignore"):
+            program.get_info(cl.program_info.NUM_DEVICES)  # once it exists, it is built uncached
+            try:
+                program.build(["-w", *options])  # PoCL prints its warnings
+            except cl.Error as error:
+                log = program.get_build_info(self.device, cl.program_build_info.LOG).strip()
+                log = _renumbered(log, source) or str(error)
+                raise Crashed("The kernel did not build.", log) from None
         return {kernel.function_name: kernel for kernel in program.all_kernels()}
 
     @contextmanager

@@ -114,7 +114,7 @@ class Run:
             Launch(
                 kernel,
                 buffers,
-                _record(scalars or {"unused": 0}),
+                scalar_record(scalars),
                 work or (output.size, output.blocks),
                 pack or output.pack,
                 "int" if integer else "half" if half else "float",
@@ -173,7 +173,9 @@ def launch_functions() -> dict[str, Callable[[Run], None]]:
     return {name: function for module in modules for name, function in module.LAUNCHES.items()}
 
 
-def _record(scalars: Mapping[str, Any]) -> Any:
+def scalar_record(scalars: Mapping[str, Any]) -> Any:
+    scalars = scalars or {"unused": 0}  # C has no empty struct
+
     def field(name: str, value: Any) -> tuple[str, str, Shape]:
         first, shape = (value[0], (len(value),)) if isinstance(value, tuple) else (value, ())
         return name, "f4" if isinstance(first, float | np.floating) else "i4", shape

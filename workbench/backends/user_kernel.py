@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
+from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
 
 from workbench.backends.base import Job
-from workbench.backends.run import Launch, Run, dimensions, launch_functions
+from workbench.backends.run import Launch, Run, dimensions, launch_functions, scalar_record
 from workbench.errors import Crashed, Unsupported, require
 from workbench.layers.placement import weight_formats
 from workbench.tensors.arrays import Array
@@ -136,28 +137,26 @@ def _launch_custom(run: Run) -> None:
     def numbered(letter: str, buffers: list[Buffer]) -> dict[str, Buffer]:
         return {f"{letter}{i or ''}": buffer for i, buffer in enumerate(buffers)}
 
-    scalars: dict[str, Any] = {
-        name: value for name, value in run.p.items() if isinstance(value, int | float)
-    }
-    for name in (*scalars, *run.case.weights):
-        if not (name.isidentifier() and name.isascii()):
-            raise Crashed(
-                f"{name!r} cannot be a name in a kernel. Rename it, or describe the call with args=."
-            )
-    layout = run.y.layout
+    scalars = {name: value for name, value in run.p.items() if isinstance(value, Real)}
+    inputs, outputs, layout = numbered("x", run.inputs), numbered("y", run.outputs), run.y.layout
+    unusable = [name for name in run.case.weights if name in {"p", *inputs, *outputs}]
+    unusable += [n for n in (*scalars, *run.case.weights) if not (n.isidentifier() and n.isascii())]
+    if unusable:
+        raise Crashed(
+            f"{unusable[0]!r} cannot be a name in this kernel. Rename it, or describe the call with args=."
+        )
     weights = {
         name: run.constant(name, array, layout.pack) for name, array in run.case.weights.items()
     }
-    buffers = numbered("x", run.inputs) | weights | numbered("y", run.outputs)
-    is_integer = not run.case.dtype.startswith("float")
     run.launch(
         "custom",
-        buffers,
+        inputs | weights | outputs,
         work=(layout.size, layout.blocks),
         pack=layout.pack,
-        integer=is_integer,
-        **scalars,
+        integer=not run.case.dtype.startswith("float"),
     )
+    # Not as keywords, where a parameter called `pack` or `operation` would be the launch's own.
+    run.launches[-1] = replace(run.launches[-1], scalars=scalar_record(scalars))
 
 
 def check_functions(**settings: Any) -> None:

@@ -24,11 +24,12 @@ class Fill:
     output: int
     zero_lanes: bool  # padding lanes start as zero, as NC4HW4 promises, instead of poisoned
     flush: bool  # the buffer ends at the guard page, where there is one
+    aligned: bool = True  # it starts where an allocator would put it, if that leaves a little slack
 
 
 # The first is NaN in every float format. Maxima ignore NaN, so the second is huge instead.
 NAN_FILL = Fill(0x7FF1, 0x7FE5, zero_lanes=False, flush=False)
-NUMBER_FILL = Fill(0x7001, 0x4248, zero_lanes=True, flush=True)
+NUMBER_FILL = Fill(0x7001, 0x4248, zero_lanes=True, flush=True, aligned=False)
 PLAIN_FILL = Fill(0x7FF1, 0x7FE5, zero_lanes=True, flush=False)
 
 
@@ -39,7 +40,8 @@ class Buffer:
         self, name: str, role: str, layout: Layout, fill: Fill, fenced: bool, values: Array | None
     ) -> None:
         self.name, self.role, self.layout, self.start = name, role, layout, GUARD
-        after = 0 if fenced and fill.flush else GUARD + -layout.nbytes % _ALIGNMENT
+        after = 0 if fenced and fill.flush else GUARD
+        after += -layout.nbytes % _ALIGNMENT if fill.aligned else 0
         length = GUARD + layout.nbytes + after
         allocate = _between_guard_pages if fenced else _aligned
         self.whole = allocated(f"{name} on the host", lambda: allocate(length))

@@ -13,11 +13,12 @@ from workbench.options import parse_options
 from workbench.tensors.arrays import Array
 from workbench.tensors.buffer import NAN_FILL, NUMBER_FILL, PLAIN_FILL
 from workbench.verify.judge import verdict_on
-from workbench.verify.memory import Guarded, failed_allocations, second_run, surely_unwritten
+from workbench.verify.memory import Guarded, second_run, surely_unwritten
 from workbench.verify.oclgrind import simulated
 from workbench.verify.probing import run_probes
 from workbench.verify.report import Finding, Report
 from workbench.verify.rules import rule_settings, shape_finding
+from workbench.verify.starvation import failed_allocations
 from workbench.verify.trial import Trial
 
 
