@@ -15,7 +15,8 @@ import numpy as np
 
 import workbench as wb
 from workbench.backends.base import Job
-from workbench.backends.ncnn_engine import Ncnn, _lines, wheel
+from workbench.backends.ncnn_engine import Ncnn, _lines
+from workbench.backends.ncnn_wheel import wheel
 from workbench.backends.numba_cpu import Numba
 from workbench.backends.opencl import OpenCL
 from workbench.backends.opencl_device import all_devices, find_device, pyopencl

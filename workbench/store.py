@@ -18,7 +18,8 @@ import numpy as np
 from workbench.backends.base import Backend, Job, Ran
 from workbench.errors import Unsupported, WorkbenchError, require
 from workbench.files.paths import as_path, write_file
-from workbench.layers.case import Case, literal
+from workbench.layers.case import Case
+from workbench.layers.literals import literal
 from workbench.layers.record import Params
 from workbench.models.plan import Plan
 from workbench.models.trace import Maps, Row, Trace
@@ -140,9 +141,8 @@ class _Encoder:
         for name in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 self.versions[name] = metadata.version(name)
-        self._seen: dict[
-            int, tuple[Any, Any]
-        ] = {}  # keeps each object alive, so that its id stays its own
+        # It keeps each object alive, so that its id stays its own.
+        self._seen: dict[int, tuple[Any, Any]] = {}
 
     def encoded(self, value: Any) -> Any:
         if isinstance(value, np.generic):

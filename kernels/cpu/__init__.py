@@ -1,1 +1,1 @@
-"""numba kernels, one per module, written over the vector type in lanes.py."""
+"""numba kernels, one per module, written over the vectors and tensors of simd/."""

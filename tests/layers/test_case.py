@@ -37,6 +37,9 @@ RELU = wb.case("ReLU", (4,))
             "bias_data",
         ),
         (lambda: wb.case("ReLU"), "takes 1 input"),
+        (lambda: wb.case("ReLU", [8, 5, 7]), r"Write \(8, 5, 7\) for a shape"),
+        (lambda: RELU.replace(inputs=np.ones((1, 5))), "inputs must be a list"),
+        (lambda: RELU.replace(inputs=(8, 5)), "inputs must be a list"),
         (lambda: wb.case("ReLU", (3, 0)), "1 or more"),
         (lambda: wb.case("ReLU", np.zeros((0, 3))), "1 or more"),
         (lambda: wb.case("ReLU", (10**6, 10**6)), "over the limit"),
@@ -139,3 +142,16 @@ def test_importing_loads_nothing_heavy():
     heavy = {"numba", "pyopencl", "matplotlib", "ncnn", "pandas", "ipywidgets", "onnx", "scipy"}
     script = f"import sys, workbench; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_a_name_stays_text_in_a_cases_source():
+    names = {"lambda": 1, "a=print()) #": 2}
+    case = wb.case("it's\n", (3,), reference=np.sin, **names)
+    again = eval(repr(case), {"wb": wb, "sin": np.sin})
+    assert (again.layer, dict(again.params)) == (case.layer, names)
+
+
+@pytest.mark.parametrize("backend", [wb.backend("reference")])
+@pytest.mark.parametrize("case", [wb.case("Softmax", (4, 3), axis=1, data="large")])
+def test_pytest_ids_are_readable(case, backend, request):
+    assert request.node.name.endswith("[Softmax-4x3-axis=1-data=large-reference]")

@@ -73,6 +73,11 @@ class Backend:
         """How a replay line names it."""
         return f'"{self.name}"'
 
+    @property
+    def __name__(self) -> str:
+        """What pytest puts in a test's id."""
+        return self.name
+
     def ran(self, job: Job, device: str) -> Ran:
         placement = job.placement
         if placement.precision == "fp64" and not (self.built_in and self.name == "reference"):

@@ -26,9 +26,7 @@ class Function(Backend):
             [x.copy() for x in case.inputs], {k: w.copy() for k, w in case.weights.items()}
         )
         for array in (*lent.inputs, *lent.weights.values()):
-            array.flags.writeable = (
-                True  # C code would not heed the flag, so changes are looked for
-            )
+            array.flags.writeable = True  # C code would not heed it, so changes are looked for
         start = time.perf_counter()
         with running(self.timeout):
             result = self.function(lent, job.options)

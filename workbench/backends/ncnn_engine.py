@@ -1,14 +1,13 @@
 """Real ncnn, from its Python wheel, on the CPU or on Vulkan. A case runs as a one-layer network."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from workbench.backends.base import Backend, Job, Ran, Result
+from workbench.backends.ncnn_wheel import FLAGS, cpu_traits, extract, new_net, wheel
 from workbench.backends.worker import running
 from workbench.errors import Crashed, Unsupported
 from workbench.files.ncnn_bin import encode_weights
@@ -17,15 +16,6 @@ from workbench.options import Options
 from workbench.tensors.arrays import Array, Shape
 from workbench.tensors.formats import FORMATS
 from workbench.tensors.layout import widest_pack
-
-
-@cache
-def wheel() -> Any:
-    try:
-        import ncnn
-    except ImportError as error:
-        raise Unsupported("ncnn is not installed: `pip install ncnn`") from error
-    return ncnn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +28,13 @@ class Ncnn(Backend):
         case, options = job.case, job.options
         if not case.record.in_ncnn:
             raise Unsupported(f"ncnn has no layer {case.layer}")
-        if self.name == "ncnn-vulkan" and options.pack == 4 < job.placement.pack:
-            raise Unsupported("on Vulkan, ncnn has no pack wider than 4")
         if options.pad_channels or not options.pack_inputs or not options.cast_inputs:
             raise Unsupported("ncnn packs and casts its own inputs, and never pads channels")
         if any(layout.channels % layout.pack for layout in job.placement.outputs):
             raise Unsupported("ncnn counts padding lanes as channels, and leaves them unset")
         if case.dtype not in ("float32", "int8", "int32"):
             raise Unsupported(f"ncnn takes no {case.dtype} inputs")
-        if case.dtype == "int32" and job.placement.precision in _FLAGS:
+        if case.dtype == "int32" and job.placement.precision in FLAGS:
             raise Unsupported(
                 "in 16 bits, an ncnn network narrows int32 inputs as if they were floats"
             )
@@ -84,12 +72,12 @@ class Ncnn(Backend):
         return f"ncnn {wheel().__version__}, CPU"
 
     def configure(self, opt: Any, options: Options, precision: str) -> None:
-        if precision.startswith("fp16") and not _cpu()["fp16"]:
+        if precision.startswith("fp16") and not cpu_traits()["fp16"]:
             raise Unsupported("ncnn ignores its fp16 options on this processor")
         if precision == "fp16p":
             raise Unsupported("ncnn has fp16p only on Vulkan")
-        if options.pack > _cpu()["pack"]:
-            raise Unsupported(f"ncnn's widest pack on this processor is {_cpu()['pack']}")
+        if options.pack > cpu_traits()["pack"]:
+            raise Unsupported(f"ncnn's widest pack on this processor is {cpu_traits()['pack']}")
 
     def loaded(self, param: str, weights: bytes, options: Options, precision: str) -> Any:
         """A network with our options mapped to ncnn's. They must be set before it loads."""
@@ -105,7 +93,7 @@ class Ncnn(Backend):
         return net
 
     def widest_pack(self) -> int:
-        return _cpu()["pack"]
+        return cpu_traits()["pack"]
 
     def whole(self, param: str, weights: bytes, options: Options) -> Any:
         """A whole network, in which each layer that can takes the precision and the widest pack."""
@@ -119,21 +107,21 @@ class Ncnn(Backend):
         if others := options.changed().keys() - {"pack", "precision", "threads"}:
             raise Unsupported(f"it has no setting for {', '.join(sorted(others))}")
         net = self.loaded(param, weights, options, precision)
-        if not all(getattr(net.opt, flag) for flag in _FLAGS.get(precision, ())):
+        if not all(getattr(net.opt, flag) for flag in FLAGS.get(precision, ())):
             raise Unsupported(f"it turns {precision} off on {device}")
         return net
 
     def confirmed(self, job: Job, ran: Ran, net: Any, raw: Sequence[tuple[int, int]]) -> Ran:
         """What ran, going by the layer and by its outputs before ncnn converted them."""
         layer = net.layers()[len(job.case.inputs)]
-        inputs = [widest_pack(shape[0], _cpu()["pack"]) for shape in job.case.input_shapes]
+        inputs = [widest_pack(shape[0], cpu_traits()["pack"]) for shape in job.case.input_shapes]
         packs_inputs = layer.support_packing and job.options.pack > 1
         pack = max([*(pack for pack, _ in raw), *(inputs if packs_inputs else ())])
         if pack > max(job.options.pack, job.placement.pack):
             raise Unsupported(
                 f"ncnn packs this case by {pack}, and cannot be held to {job.options.pack}"
             )
-        rounding = _cpu()["bf16 rounding"] if ran.precision == "bf16s" else "nearest"
+        rounding = cpu_traits()["bf16 rounding"] if ran.precision == "bf16s" else "nearest"
         return _with_rounding(replace(ran, pack=pack), rounding, job.options)
 
     def source(self) -> str:
@@ -146,6 +134,11 @@ class Ncnn(Backend):
 @dataclass(frozen=True, kw_only=True)
 class NcnnVulkan(Ncnn):
     name: str = "ncnn-vulkan"
+
+    def execute(self, job: Job) -> Result:
+        if job.options.pack == 4 < job.placement.pack:
+            raise Unsupported("on Vulkan, ncnn has no pack wider than 4")
+        return super().execute(job)
 
     def cast_input(self, job: Job) -> Array:
         if job.case.params.type_from > 1 or job.case.params.type_to > 1:
@@ -179,63 +172,12 @@ class NcnnVulkan(Ncnn):
     def confirmed(self, job: Job, ran: Ran, net: Any, raw: Sequence[tuple[int, int]]) -> Ran:
         if not net.layers()[len(job.case.inputs)].support_vulkan:
             raise Unsupported(f"ncnn runs this {job.case.layer} on the CPU, not on Vulkan")
-        if not all(getattr(net.opt, flag) for flag in _FLAGS.get(ran.precision, ())):
+        if not all(getattr(net.opt, flag) for flag in FLAGS.get(ran.precision, ())):
             raise Unsupported(f"ncnn turns {ran.precision} off on this Vulkan device")
         tensors = (*job.placement.inputs, *job.placement.outputs)
         if ran.precision == "fp16p" and any(layout.pack == 1 for layout in tensors):
             raise Unsupported("ncnn's fp16p narrows unpacked tensors too, which makes it fp16s")
         return _with_rounding(ran, "nearest", job.options)
-
-
-_FLAGS = {
-    "fp16p": ("use_fp16_packed",),
-    "fp16s": ("use_fp16_packed", "use_fp16_storage"),
-    "fp16a": ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic"),
-    "bf16s": ("use_bf16_storage",),
-}
-
-
-def new_net(precision: str, packing: bool) -> Any:
-    class Net(wheel().Net):  # type: ignore[misc]
-        """Unlike ncnn's, it takes attributes."""
-
-    net = Net()
-    for flag in {flag for flags in _FLAGS.values() for flag in flags}:
-        setattr(net.opt, flag, flag in _FLAGS.get(precision, ()))
-    net.opt.use_packing_layout, net.opt.use_vulkan_compute, net.opt.lightmode = (
-        packing,
-        False,
-        False,
-    )
-    return net
-
-
-def extract(
-    net: Any, feeds: dict[str, Array], names: Sequence[str]
-) -> tuple[list[Array], list[tuple[int, int]], float]:
-    """The blobs unpacked and widened, the (pack, bits) that each really had, and the seconds."""
-    extractor = net.create_extractor()
-    extractor.set_light_mode(False)
-    for name, values in feeds.items():
-        copy = np.array(values, order="C")  # ncnn.Mat ignores strides, and only borrows
-        extractor.input(name, wheel().Mat(copy).clone())
-    start = time.perf_counter()
-    raw = [_blob(extractor, name, 1) for name in names]
-    seconds = time.perf_counter() - start
-    outputs = [np.array(_unpacked(_blob(extractor, name, 0))) for name in names]
-    return outputs, [(mat.elempack, mat.elembits()) for mat in raw], seconds
-
-
-def _blob(extractor: Any, name: str, form: int) -> Any:
-    status, mat = extractor.extract(name, form)
-    if status or mat.empty():
-        raise Crashed(f"ncnn gave no blob {name!r}: it returned {status}.")
-    return mat
-
-
-def _unpacked(mat: Any) -> Any:
-    """With packing off ncnn hands over what a Packing layer made, and reading that segfaults."""
-    return mat if mat.elempack == 1 else wheel().convert_packing(mat, 1)
 
 
 def _as_floats(values: Array, dtype: str) -> Array:
@@ -277,26 +219,3 @@ def _lines(job: Job) -> list[Line]:
         # ncnn never runs an Input, so a Noop passes on what the Input above was fed.
         Line("Noop" if case.layer == "Input" else case.layer, "layer", bottoms, tops, values),
     ]
-
-
-@cache
-def _cpu() -> dict[str, Any]:
-    """What this build does on this processor, found by running a ReLU."""
-
-    def relu(precision: str, value: float) -> tuple[float, int, int]:
-        net = new_net(precision, packing=True)
-        net.load_param_mem(
-            format_lines(
-                [Line("Input", "a", (), ("a",), {}), Line("ReLU", "b", ("a",), ("b",), {})]
-            )
-        )
-        net.load_model_mem(b"")
-        outputs, raw, _ = extract(net, {"a": np.full((16, 4, 4), value, np.float32)}, ["b"])
-        return float(outputs[0].flat[0]), *raw[0]
-
-    tie, above = (relu("bf16s", 1 + part * 2.0**-7)[0] > 1 for part in (0.5, 0.75))
-    return {
-        "pack": max(relu("fp32", 1)[1], relu("fp16a", 1)[1]),
-        "fp16": relu("fp16s", 1)[2] == 16,
-        "bf16 rounding": "away" if tie else "nearest" if above else "truncate",
-    }

@@ -170,7 +170,7 @@ def launch_functions() -> dict[str, Callable[[Run], None]]:
         importlib.import_module(f"{launches.__name__}.{module.name}")
         for module in pkgutil.iter_modules(launches.__path__)
     )
-    return {name: function for module in modules for name, function in module.LAUNCHES.items()}
+    return {name: call for each in modules for name, call in getattr(each, "LAUNCHES", {}).items()}
 
 
 def scalar_record(scalars: Mapping[str, Any]) -> Any:

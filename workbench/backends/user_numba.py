@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.numba_cpu import COMPILER_OPTIONS, Numba, device_name, launch_arguments
+from workbench.backends.user_code import pickled
 from workbench.backends.user_kernel import Call, built_in_launches, check_functions, own_arguments
-from workbench.backends.worker import pickled, running
+from workbench.backends.worker import running
 from workbench.errors import Crashed, require
 from workbench.tensors.buffer import Buffer
 

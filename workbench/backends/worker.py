@@ -7,30 +7,28 @@ import os
 import pickle
 import re
 import signal
-import site
 import sys
-import sysconfig
 import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
-from workbench.errors import Crashed, Unsupported, WorkbenchError
+from workbench.backends.user_code import is_ours, is_users
+from workbench.errors import Crashed, Unsupported
 
 Outcome = TypeVar("Outcome")
 
 _BUILD_SECONDS = 600  # on top of a kernel's own time limit
 _LONGEST_LOG = 1 << 16  # bytes
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+
 
 # loky would take compiled kernels for a leak, and replace a worker that has grown by 300 MB.
 KEEP_WARM = {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
 
-_pickling = threading.RLock()
+
 _in_worker = False
 _modified: dict[str, int] = {}  # in the worker: when each of the user's modules was last saved
 _seen: set[str] = set()
@@ -65,7 +63,7 @@ def guarded_call(function: Callable[..., Outcome], *arguments: Any) -> Outcome:
     except (Crashed, Unsupported):
         raise
     except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not _is_ours(f.filename)]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_ours(f.filename)]
         cause = f"The kernel raised {type(error).__name__}: {error}"
         raise Crashed(cause, "".join(traceback.format_list(frames))) from error
 
@@ -138,36 +136,6 @@ class Worker:
             return log.read(_LONGEST_LOG)
 
 
-def pickled(task: Any, *functions: Any) -> bytes:
-    """A user's `functions` travel by value: the worker may not be able to import them."""
-    import cloudpickle
-
-    modules = {sys.modules.get(getattr(each, "__module__", None) or "") for each in functions}
-    by_value = [module for module in modules if _is_users(getattr(module, "__file__", None))]
-    _pickling.acquire()  # the list of such modules is global
-    for module in by_value:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return cloudpickle.dumps(task)
-    except Exception as error:
-        raise WorkbenchError(
-            f"The kernel cannot be sent to the worker process: {error}. Create such objects inside"
-            " the function, or run it in this process with wb.backend(kernel, isolate=False)."
-        ) from error
-    finally:
-        for module in by_value:
-            cloudpickle.unregister_pickle_by_value(module)
-        _pickling.release()
-
-
-def _is_users(file: Any) -> bool:
-    return isinstance(file, str) and not file.startswith(_INSTALLED) and not _is_ours(file)
-
-
-def _is_ours(filename: str) -> bool:
-    return Path(filename).is_relative_to(Path(__file__).parents[1])
-
-
 def _death(message: str, is_late: bool, timeout: float, log: str) -> Crashed:
     found = re.search(r"\{(\w+)\((-?\d+)\)", message)
     name, code = found.groups() if found else ("EXIT", "1")
@@ -230,7 +198,7 @@ def _note_new_modules() -> None:
     for name in set(sys.modules) - _seen:
         _seen.add(name)
         file: Any = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if _is_users(file):
+        if is_users(file):
             _modified[file] = _saved_at(file)
 
 

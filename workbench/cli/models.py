@@ -9,7 +9,8 @@ from workbench.backends.choose import NAMED
 from workbench.cli.common import FAILED, PASSED, add_command, output_path, show
 from workbench.cli.layers import write_report
 from workbench.errors import require
-from workbench.files.tensor_file import DTYPES, IMAGES, LAYOUTS, read_tensor
+from workbench.files.images import IMAGES
+from workbench.files.tensor_file import DTYPES, LAYOUTS, read_tensor
 from workbench.layers.graph import Graph
 from workbench.layers.text import parse_shapes
 from workbench.models.load import Sample, load_model

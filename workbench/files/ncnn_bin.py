@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from workbench.errors import require
+from workbench.layers.quantization import scaled_rows
 from workbench.layers.record import Weight
 from workbench.tensors.arrays import Array
 
@@ -70,10 +71,7 @@ def _quantized_on_load(name: str, weights: Mapping[str, Array]) -> Array:
     scales = weights.get(f"{name}_int8_scales")
     require(scales is not None, f"{name} is stored as floats, but the layer needs int8.")
     assert scales is not None
-    with np.errstate(all="ignore"):
-        scaled = (weights[name].reshape(scales.size, -1) * scales.reshape(-1, 1)).astype(np.float64)
-        steps = np.clip(np.trunc(scaled + np.copysign(0.5, scaled)), -127, 127)
-        return steps.astype(np.int8).reshape(weights[name].shape)
+    return scaled_rows(weights[name], scales)
 
 
 def seeded_weights(specs: Mapping[str, Weight], seed: int, layer_name: str) -> dict[str, Array]:

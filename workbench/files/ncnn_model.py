@@ -157,9 +157,8 @@ def _node(line: Line, where: str) -> Node:
         name=line.name, layer=line.layer, inputs=line.bottoms, outputs=line.tops, where=where
     )
     with node.located():
-        if (
-            line.layer == INPUT
-        ):  # the shape on its line is too often wrong to be held against an input
+        # The shape on its line is too often wrong to be held against an input.
+        if line.layer == INPUT:
             require(
                 (len(line.bottoms), len(line.tops)) == (0, 1),
                 "it must have one output and no input.",

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench.layers.families.deconvolution import swapped
+from workbench.layers.families.pooling import AVERAGE, MAX, VALID
+from workbench.layers.families.reduction import MEAN, SUM
 from workbench.layers.graph import Outputs, Work, borrowing
 from workbench.layers.windows import SIDES, Window, spatial_axes, split_padding
 from workbench.tensors.arrays import Array
@@ -98,15 +101,11 @@ def _conv(call: Call) -> Work | None:
 
 def _conv_transpose(call: Call) -> Work | None:
     x, weight, given = call[0], call[1], call.attributes
-    is_explicit = "output_shape" not in given and given.get("auto_pad", b"NOTSET") in (
-        b"NOTSET",
-        b"VALID",
-    )
-    if x.ndim != 4 or x.shape[1] != len(weight) or not is_explicit:
+    is_same = given.get("auto_pad", b"").startswith(b"SAME")
+    if x.ndim != 4 or x.shape[1] != len(weight) or is_same or "output_shape" in given:
         return None
     group, (bottom, right) = given.get("group", 1), given.get("output_padding", (0, 0))
-    by_output = weight.reshape(group, -1, *weight.shape[1:]).swapaxes(1, 2)
-    by_output = by_output.reshape(-1, *by_output.shape[2:])
+    by_output = swapped(weight, group)
     return _each(
         x[:, None],
         "DeconvolutionDepthWise" if group > 1 else "Deconvolution",
@@ -124,10 +123,8 @@ def _conv_transpose(call: Call) -> Work | None:
 def _pool(kind: int) -> Callable[[Call], Work | None]:
     def mapping(call: Call) -> Work | None:
         x, given = call[0], call.attributes
-        windows, counts_pads = (
-            _windows(call, given["kernel_shape"]),
-            given.get("count_include_pad", 0),
-        )
+        windows = _windows(call, given["kernel_shape"])
+        counts_pads = given.get("count_include_pad", 0)
         if x.ndim not in (3, 4, 5) or any(window.dilation != 1 for window in windows):
             return None
         if given.get("ceil_mode", 0):
@@ -142,7 +139,7 @@ def _pool(kind: int) -> Callable[[Call], Work | None]:
             {},
             (*x.shape[:2], *(window.outputs for window in windows)),
             pooling_type=kind,
-            pad_mode=1,
+            pad_mode=VALID,
             avgpool_count_include_pad=counts_pads,
             **_geometry(windows, dilated=False),
         )
@@ -243,12 +240,12 @@ def _matmul(call: Call) -> Work | None:
 MAPPINGS: dict[str, Callable[[Call], Work | None]] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "MaxPool": _pool(0),
-    "AveragePool": _pool(1),
-    "GlobalMaxPool": _global_pool(0),
-    "GlobalAveragePool": _global_pool(1),
-    "ReduceSum": _reduce(0),
-    "ReduceMean": _reduce(3),
+    "MaxPool": _pool(MAX),
+    "AveragePool": _pool(AVERAGE),
+    "GlobalMaxPool": _global_pool(MAX),
+    "GlobalAveragePool": _global_pool(AVERAGE),
+    "ReduceSum": _reduce(SUM),
+    "ReduceMean": _reduce(MEAN),
     "Softmax": _softmax,
     "Gemm": _gemm,
     "MatMul": _matmul,

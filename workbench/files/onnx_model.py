@@ -1,132 +1,24 @@
-"""An ONNX model as a graph. What does not map onto our layers, onnx.reference evaluates."""
+"""An ONNX model as a graph."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
-from workbench.errors import WorkbenchError, known_names, require
-from workbench.files.onnx_layers import MAPPINGS, Call
+from workbench.errors import known_names, require
+from workbench.files.onnx_node import from_onnx, read_node
 from workbench.files.paths import check_size, fresh_name, naming, write_file
-from workbench.layers.case import Case, case
-from workbench.layers.graph import INPUT, MAX_LAYERS, Graph, Node, Outputs, Work, needed
-from workbench.tensors.arrays import MAX_ELEMENTS, Array, Shape
+from workbench.layers.graph import INPUT, MAX_LAYERS, Graph, Node, needed
+from workbench.tensors.arrays import MAX_ELEMENTS, Array, Shape, is_float
 from workbench.tensors.formats import FORMATS
 
 _MAX_BYTES = 2**31  # protobuf's own limit
 # On constants these only make more constants, and none larger than they were given.
 _FOLDED = ("Constant", "Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze")
-# Their other inputs are sizes and thresholds, which stay in float32 in a 16-bit model.
-_ONLY_FIRST_IS_DATA = ("Resize", "Upsample")
-# onnx.reference runs earlier versions of this in training mode.
-_LEAST_OPSET = {"BatchNormalization": 14}
-
-
-@contextmanager
-def _from_onnx(doing: str) -> Iterator[None]:
-    """onnx raises many kinds of exception for a bad model."""
-    try:
-        yield
-    except (WorkbenchError, OSError):
-        raise
-    except Exception as error:
-        raise WorkbenchError(f"{doing} ({type(error).__name__}: {str(error)[:300]}).") from error
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.name in FORMATS
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class OnnxNode(Node):
-    proto: Any
-    opsets: Mapping[str, int]
-    functions: Sequence[Any]
-    settings: Mapping[str, Array]  # constants that are not weights: integers, sizes
-    from_ncnn = False
-
-    @property
-    def stored_weights(self) -> list[Array]:
-        return list(self.weights.values())
-
-    def _by_name(self, operands: Outputs) -> dict[str, Array]:
-        return {**self.settings, **self.weights, **dict(zip(self.inputs, operands, strict=True))}
-
-    def work(self, operands: Outputs) -> Work | None:
-        if self.layer not in MAPPINGS or self.proto.domain or len(self.outputs) > 1:
-            return None
-        values = self._by_name(operands)
-        given = [values.get(name) for name in self.proto.input]
-        if not _is_float(given[0]) or any(x is not None and not x.size for x in given):
-            return None
-        constant = [name in self.weights for name in self.proto.input]
-        with _from_onnx("its attributes do not fit its inputs"):
-            return MAPPINGS[self.layer](Call(given, constant, self.params, self.opsets[""]))
-
-    @cached_property
-    def _evaluator(self) -> Any:
-        def untyped(names: Collection[str]) -> list[Any]:
-            return [helper.make_empty_tensor_value_info(name) for name in names]
-
-        inputs = untyped({*self.inputs, *self.weights, *self.settings})
-        graph = helper.make_graph([self.proto], "node", inputs, untyped(self.outputs))
-        opsets = {**self.opsets, "": max(self.opsets[""], _LEAST_OPSET.get(self.layer, 1))}
-        return ReferenceEvaluator(graph, opsets=opsets, functions=list(self.functions))
-
-    def evaluate(
-        self, operands: Outputs, store: Callable[[Array], Array], only_weights: bool = False
-    ) -> Outputs:
-        # A subgraph or a function has float32 constants of its own, and onnx.reference mixes no types.
-        has_body = self.proto.domain or any(each.HasField("g") for each in self.proto.attribute)
-        wide = np.float32 if has_body else np.float64
-
-        def loaded(name: str, x: Array) -> Array:
-            if not _is_float(x):
-                return x
-            is_data = self.layer not in _ONLY_FIRST_IS_DATA or name == self.proto.input[0]
-            is_stored = is_data and (name in self.weights or not only_weights)
-            return np.asarray(store(x) if is_stored else x, wide)
-
-        feeds = {name: loaded(name, x) for name, x in self._by_name(operands).items()}
-        with _from_onnx("onnx.reference cannot evaluate it"):
-            results = self._evaluator.run(None, feeds)
-        require(
-            all(isinstance(y, np.ndarray | np.generic) for y in results),
-            "it makes a sequence or an optional. Only tensors are supported.",
-        )
-        outputs = [np.asarray(y) for y in results]
-        require(
-            all(y.dtype.kind not in "OSU" for y in outputs),
-            "it makes strings, which are not supported.",
-        )
-        return [np.asarray(store(y)) if _is_float(y) and not only_weights else y for y in outputs]
-
-    def case(self, operands: Outputs) -> Case:
-        if work := self.work(operands):
-            return work.cases[0]
-        values = self._by_name(operands)
-        names = [name for name in (*self.inputs, *self.weights) if _is_float(values[name])]
-        names = names or list(self.inputs)
-
-        def reference(*arrays: Array) -> tuple[Array, ...]:
-            given = values | {
-                name: x.reshape(values[name].shape) for name, x in zip(names, arrays, strict=True)
-            }
-            node = replace(self, weights={name: given[name] for name in self.weights})
-            return tuple(node.evaluate([given[name] for name in self.inputs], lambda x: x))
-
-        return case(
-            f"onnx.{self.layer}",
-            *(np.atleast_1d(values[name]) for name in names),
-            reference=reference,
-        )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -168,7 +60,7 @@ class OnnxModel(Graph):
         return shape if len(shape) > 3 else (*shape, 1, 1, 1)[:4]
 
     def save(self, path: Path, keep: Collection[str]) -> None:
-        with naming(path), _from_onnx("it cannot be written"):
+        with naming(path), from_onnx("it cannot be written"):
             data = _with_initializers(self.proto).SerializeToString()
         write_file(path, data)
 
@@ -192,10 +84,10 @@ def _with_initializers(model: Any) -> Any:
 
 
 def read_onnx(path: Path, outputs: Sequence[str] | None) -> OnnxModel:
-    with naming(path), _from_onnx("it is not a whole ONNX model"):
+    with naming(path), from_onnx("it is not a whole ONNX model"):
         check_size(path, _MAX_BYTES)
         proto = onnx.load(path)
-    with _from_onnx(f"{path}: it is not a whole ONNX model"):
+    with from_onnx(f"{path}: it is not a whole ONNX model"):
         return from_proto(proto, path, outputs)
 
 
@@ -204,7 +96,7 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
     opsets = {
         "" if each.domain == "ai.onnx" else each.domain: each.version for each in proto.opset_import
     }
-    with naming(path), _from_onnx("it is not a whole ONNX model"):
+    with naming(path), from_onnx("it is not a whole ONNX model"):
         require(
             graph.output and "" in opsets,
             "it is not a whole ONNX model: it has no outputs or no opset.",
@@ -216,13 +108,14 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
         constants = {tensor.name: _constant(tensor) for tensor in graph.initializer}
         types = {value.name: value.type for value in graph.input if value.name not in constants}
         for name, declared in types.items():
-            helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type or 1)
             require(declared.tensor_type.elem_type, f"the input {name!r} is not a tensor.")
+            helper.tensor_dtype_to_np_dtype(
+                declared.tensor_type.elem_type
+            )  # refuses an unknown type
     outputs = outputs or [output.name for output in graph.output]
     taken: set[str] = set()
-    for each in sorted(
-        graph.node, key=lambda each: not each.name
-    ):  # given names first, so that they stay
+    # Given names come first, so that they stay.
+    for each in sorted(graph.node, key=lambda each: not each.name):
         each.name = fresh_name(each.name or f"{each.op_type}_{''.join(each.output[:1])}", taken)
     nodes = [
         Node(
@@ -236,7 +129,7 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
     ]
     made = set(types)
     for each in graph.node:
-        node = _node(each, proto, opsets, constants, str(path))
+        node = read_node(each, proto, opsets, constants, str(path))
         with node.located():
             for blob in node.inputs:
                 require(blob in made, f"no earlier node makes its input {blob!r}.")
@@ -248,8 +141,8 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
                     name: _narrowed(y) for name, y in zip(node.outputs, values, strict=True)
                 }
                 continue
-            with _from_onnx("onnx.reference does not know it"):
-                node._evaluator  # noqa: B018
+            with from_onnx("onnx.reference does not know it"):
+                node.evaluator  # noqa: B018
         made.update(node.outputs)
         nodes.append(node)
     with naming(path):
@@ -276,41 +169,8 @@ def _constant(tensor: Any) -> Array:
 
 def _narrowed(values: Array) -> Array:
     """Floats in float32, if that loses nothing."""
-    if not _is_float(values):
+    if not is_float(values):
         return values
     with np.errstate(all="ignore"):
         single = values.astype(np.float32)
     return single if np.array_equal(single, values, equal_nan=True) else values
-
-
-def _reads(node: Any) -> Iterator[str]:
-    """Its inputs, and what its subgraphs take from outside."""
-    yield from filter(None, node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
-        own |= {name for inner in graph.node for name in inner.output}
-        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
-
-
-def _node(
-    proto: Any, model: Any, opsets: Mapping[str, int], constants: Mapping[str, Array], where: str
-) -> OnnxNode:
-    reads = list(dict.fromkeys(_reads(proto)))
-    given = {name: constants[name] for name in reads if name in constants}
-    data = proto.input[:1] if proto.op_type in _ONLY_FIRST_IS_DATA else reads
-    weights = {name: x for name, x in given.items() if _is_float(x) and name in data}
-    with naming(where), _from_onnx(f"the node {proto.name!r} has a bad attribute"):
-        params = {each.name: helper.get_attribute_value(each) for each in proto.attribute}
-    return OnnxNode(
-        name=proto.name,
-        layer=proto.op_type,
-        inputs=tuple(name for name in reads if name not in constants),
-        outputs=tuple(filter(None, proto.output)),
-        where=where,
-        params=params,
-        weights=weights,
-        settings={name: x for name, x in given.items() if name not in weights},
-        proto=proto,
-        opsets=opsets,
-        functions=model.functions,
-    )

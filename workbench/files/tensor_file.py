@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError, one_of, require
+from workbench.files.images import IMAGES, read_image
 from workbench.files.paths import as_path, check_size, naming, read_text
 from workbench.files.text_dump import Printed, parse_numbers
 from workbench.options import PACKS
-from workbench.tensors.arrays import MAX_ELEMENTS, Array, Shape, as_array, checked_shape
+from workbench.tensors.arrays import MAX_ELEMENTS, Array, Shape, as_array, checked_shape, dtype_name
+from workbench.tensors.convert import LANES
 from workbench.tensors.layout import CHANNEL_ALIGNMENT, Layout, widened, widest_pack
 
 DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int32", "int64", "float64")
-_BLOCKS = {"NCHW": 1, "NHWC": 1, "NC4HW4": 4, "NC8HW8": 8, "NC16HW16": 16}
+_BLOCKS = {"NCHW": 1, "NHWC": 1, **LANES}
 LAYOUTS = (*_BLOCKS, "ncnn")
 TEXT = (".txt", ".csv", ".tsv", ".log", ".text")
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+
 _SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _MAX_TEXT_BYTES = 2**30
 
@@ -95,7 +97,7 @@ def read_tensor(
         (dtype, layout, pack) == (None, "NCHW", 1), "dtype, layout and pack are not for images."
     )
     with naming(path):
-        return _image(path, _shape(shape), mean, norm, bgr)
+        return read_image(path, _shape(shape), mean, norm, bgr)
 
 
 def read_dump(
@@ -103,8 +105,7 @@ def read_dump(
 ) -> tuple[Array, Printed | None]:
     """The tensor and, if the file is text, how it was printed."""
     shape, printed = _shape(shape), None
-    if isinstance(dtype, type | np.dtype):
-        dtype = np.dtype(dtype).name
+    dtype = dtype_name(dtype)
     dtype = one_of("dtype", _SPELLINGS.get(str(dtype), dtype), (None, *DTYPES))
     one_of("layout", layout, LAYOUTS)
     require(
@@ -234,39 +235,3 @@ def _check_axes(reading: Reading, stored: Shape) -> None:
         f"it has shape {stored}, which is not {reading.shape} in layout {reading.layout}."
         + (f' layout="{fits[0]}" would fit.' if fits else ""),
     )
-
-
-def _image(path: Path, shape: Shape | None, mean: Any, norm: Any, bgr: bool) -> Array:
-    from PIL import Image, ImageOps
-
-    require(
-        shape is None or (len(shape) >= 3 and shape[:-2] in ((1,), (3,), (1, 1), (1, 3))),
-        f"shape={shape} must be (3, h, w) or (1, h, w), with or without a batch of 1.",
-    )
-    try:
-        with Image.open(path) as file:
-            require(
-                not file.mode.startswith(("I", "F")),
-                "it has over 8 bits a channel. Save it as .npy.",
-            )
-            image = ImageOps.exif_transpose(file).convert(
-                "L" if shape and shape[-3] == 1 else "RGB"
-            )
-    except (Image.DecompressionBombError, SyntaxError, ValueError) as error:
-        raise WorkbenchError(str(error)) from None
-    if shape:
-        image = image.resize((shape[-1], shape[-2]), Image.Resampling.BILINEAR)
-    pixels = np.atleast_3d(np.asarray(image, np.float32))[..., :: -1 if bgr else 1]
-
-    def per_channel(name: str, value: Any, default: float) -> Array:
-        values = as_array(name, default if value is None else value).astype(np.float32).ravel()
-        require(
-            values.size in (1, pixels.shape[-1]),
-            f"{name}={value!r} must be a number, or one for each channel.",
-        )
-        return values
-
-    planes = ((pixels - per_channel("mean", mean, 0)) * per_channel("norm", norm, 1)).transpose(
-        2, 0, 1
-    )
-    return np.ascontiguousarray(planes).reshape(shape or planes.shape)

@@ -11,7 +11,7 @@ import numpy as np
 from workbench.errors import WorkbenchError, require
 from workbench.layers.bounded import CHEAP, Arithmetic, Bounded
 from workbench.layers.record import Layer, Weight
-from workbench.tensors.arrays import Array, as_array, checked_shape
+from workbench.tensors.arrays import Array, as_array, checked_shape, is_float
 
 NOTE = "The allowance was estimated by perturbing the inputs of your reference."
 _TRIALS, _POKES = 12, 8
@@ -69,7 +69,7 @@ def estimate(
     def results(change: Callable[[Array], Array], index: int | None = None) -> list[Array]:
         """With every float array changed, or only the input at `index`."""
         xs = [
-            change(x) if i == index or (index is None and _is_float(x)) else x
+            change(x) if i == index or (index is None and is_float(x)) else x
             for i, x in enumerate(inputs)
         ]
         ws = {k: change(w) if index is None else w for k, w in weights.items()}
@@ -90,10 +90,10 @@ def estimate(
     ]
 
     def poked(x: Array) -> Array:
-        copy = x.astype(np.float64) if _is_float(x) else x.copy()
+        copy = x.astype(np.float64) if is_float(x) else x.copy()
         spot = rng.integers(x.size)
         copy.flat[spot] = (
-            copy.flat[spot] * (1 + _NUDGE) + _NUDGE if _is_float(x) else not copy.flat[spot]
+            copy.flat[spot] * (1 + _NUDGE) + _NUDGE if is_float(x) else not copy.flat[spot]
         )
         return copy
 
@@ -109,7 +109,7 @@ def estimate(
     for i, value in enumerate(values):
         size, count = np.abs(value), terms[i] + _OPERATIONS
         edge = np.fmax(*(np.abs(each[i] - value) for each in edges))
-        if not _is_float(exact[i]):  # indices, counts and flags do not round
+        if not is_float(exact[i]):  # indices, counts and flags do not round
             outputs.append(Bounded(value, arithmetic, np.zeros_like(edge), edge))
             continue
         response = np.sqrt(np.mean([(trial[i] - value) ** 2 for trial in trials], axis=0)) / _NUDGE
@@ -120,18 +120,12 @@ def estimate(
         # A formula that cancels holds its error relative to typical outputs, or to its input.
         limit += CHEAP * (size + typical) + staging.epsilon * scale + format.smallest_normal
         limit += sum(
-            2 * format.epsilon * np.abs(x)
-            for x in inputs
-            if x.shape == value.shape and _is_float(x)
+            2 * format.epsilon * np.abs(x) for x in inputs if x.shape == value.shape and is_float(x)
         )
         outputs.append(
             Bounded(value, arithmetic, budget, np.where(scale > format.largest, np.inf, limit))
         )
     return outputs
-
-
-def _is_float(array: Array) -> bool:
-    return array.dtype.kind == "f"
 
 
 def _wide(array: Array) -> Array:

@@ -9,7 +9,7 @@ from workbench.layers.bounded import Bounded, apply, step
 from workbench.layers.record import Param, Params
 from workbench.layers.sums import largest, total
 
-_UNDERFLOWS = -200.0  # exp of this is zero in every format that a kernel computes in
+UNDERFLOWS = -200.0  # exp of this is zero in every format that a kernel computes in
 
 
 def exp(x: Bounded) -> Bounded:
@@ -55,7 +55,7 @@ def hard_swish(x: Bounded, alpha: float, beta: float) -> Bounded:
 
 
 def softmax(x: Bounded, axis: int) -> Bounded:
-    shifted = apply(lambda v, top: np.maximum(v - top, _UNDERFLOWS), x, largest(x, axis), ulps=0.5)
+    shifted = apply(lambda v, top: np.maximum(v - top, UNDERFLOWS), x, largest(x, axis), ulps=0.5)
     powers = exp(shifted.staged()).staged()
     return powers / total(powers, axis).staged()
 
@@ -77,6 +77,11 @@ def activation_params(type_id: int = 9, params_id: int = 10) -> tuple[Param, ...
         Param("activation_type", type_id, 0, choices=tuple(_FUSED)),
         Param("activation_params", params_id, (), kind="floats"),
     )
+
+
+def fused(kind: int, *values: float) -> dict[str, Any]:
+    """The keywords of a sample that has a bias and this activation."""
+    return {"bias_term": 1, "activation_type": kind, "activation_params": values}
 
 
 def check_activation(p: Params) -> None:

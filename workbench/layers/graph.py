@@ -164,7 +164,15 @@ def borrowing(layer: str, inputs: Outputs, weights: Mapping[str, Array], /, **pa
     dtype = inputs[0].dtype.name if inputs and inputs[0].dtype.name in allowed else allowed[0]
     given = {name: p[name] for name in params} | ({} if dtype == allowed[0] else {"dtype": dtype})
     empty = Case(
-        layer, p, (), Params({}), tuple(shapes), dtype, (None,) * len(inputs), None, (), given
+        layer=layer,
+        params=p,
+        inputs=(),
+        weights=Params({}),
+        output_shapes=tuple(shapes),
+        dtype=dtype,
+        strides=(None,) * len(inputs),
+        reference=None,
+        given=given,
     )
     return empty.holding([x.view() for x in inputs], {k: w.view() for k, w in weights.items()})
 

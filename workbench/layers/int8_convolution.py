@@ -16,6 +16,7 @@ from workbench.layers.quantization import (
     nearest_int8,
     row_scales,
     scale_weight,
+    scaled_rows,
 )
 from workbench.layers.record import Param, Params, Weight
 from workbench.tensors.arrays import Array
@@ -54,10 +55,7 @@ def _scale_count(p: Params, term: int) -> int:
 
 
 def _quantized(weights: Array, others: Mapping[str, Array]) -> Array:
-    scales = others[WEIGHT_SCALES]
-    with np.errstate(all="ignore"):
-        scaled = weights.reshape(scales.size, -1) * scales[:, None]
-    return nearest_int8(scaled).astype(np.int8).reshape(weights.shape)
+    return scaled_rows(weights, others[WEIGHT_SCALES])
 
 
 def weight_specs(p: Params, floats: Mapping[str, Weight]) -> dict[str, Weight]:

@@ -9,7 +9,11 @@ from workbench.tensors.arrays import Array, Shape
 from workbench.tensors.formats import FORMATS
 from workbench.tensors.layout import Layout, widest_pack
 
-_STORAGE = {"fp16s": "float16", "fp16a": "float16", "bf16s": "bfloat16", "fp64": "float64"}
+STORAGE = {
+    **dict.fromkeys(("fp16p", "fp16s", "fp16a"), "float16"),
+    "bf16s": "bfloat16",
+    "fp64": "float64",
+}
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,7 @@ def place(case: Case, options: Options) -> Placement:
         precision = "fp16s"
 
     def storage(pack: int) -> str:
-        if precision == "fp16p":
-            return "float16" if pack >= 4 else "float32"
-        return _STORAGE.get(precision, "float32")
+        return "float32" if precision == "fp16p" and pack < 4 else STORAGE.get(precision, "float32")
 
     def layout(shape: Shape, dtype: str, allowed: int, cast: bool, strides: Shape | None) -> Layout:
         pack = allowed if options.pad_channels else widest_pack(shape[0], allowed)

@@ -45,8 +45,14 @@ def row_scales(rows: Array) -> Array:
 def quantized_rows(rows: Array) -> tuple[Array, Array]:
     """Float weights as int8, and the scale of each row."""
     scales = row_scales(rows)
-    scaled = rows * scales.reshape(-1, *[1] * (rows.ndim - 1))
-    return nearest_int8(scaled).astype(np.int8), scales
+    return scaled_rows(rows, scales), scales
+
+
+def scaled_rows(weights: Array, scales: Array) -> Array:
+    """Float weights as int8, with one scale for each of as many equal parts."""
+    with np.errstate(all="ignore"):
+        scaled = weights.reshape(scales.size, -1) * scales.reshape(-1, 1)
+    return nearest_int8(scaled).astype(np.int8).reshape(weights.shape)
 
 
 def to_int8(x: Bounded, scale: Bounded) -> Bounded:

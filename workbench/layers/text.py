@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from workbench.errors import WorkbenchError, require
-from workbench.layers.case import Case, literal
+from workbench.layers.case import Case
+from workbench.layers.literals import keywords
 from workbench.tensors.arrays import Shape
 
 _NOT_PARAMS = ("weights", "data", "reference")
@@ -50,4 +51,4 @@ def shapes_text(case: Case) -> str:
 
 
 def params_text(case: Case) -> str:
-    return ", ".join(f"{k}={literal(v)}" for k, v in case.given.items() if k not in _NOT_PARAMS)
+    return ", ".join(keywords({k: v for k, v in case.given.items() if k not in _NOT_PARAMS}))

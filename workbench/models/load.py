@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import WorkbenchError, known_names, require, whole_number
+from workbench.files.images import IMAGES
 from workbench.files.ncnn_model import NcnnModel, read_ncnn
 from workbench.files.paths import as_path
-from workbench.files.tensor_file import IMAGES, read_tensor
+from workbench.files.tensor_file import read_tensor
 from workbench.layers.graph import Graph
 from workbench.tensors.arrays import Array, as_array
 

@@ -12,7 +12,8 @@ import numpy as np
 from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
 from workbench.backends.choose import call
-from workbench.backends.ncnn_engine import Ncnn, extract
+from workbench.backends.ncnn_engine import Ncnn
+from workbench.backends.ncnn_wheel import extract
 from workbench.backends.worker import running
 from workbench.errors import Crashed, KernelError, Unsupported, WorkbenchError
 from workbench.files.ncnn_model import NcnnModel

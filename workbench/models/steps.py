@@ -20,11 +20,11 @@ from workbench.layers.graph import (
     Node,
     Outputs,
 )
-from workbench.layers.placement import quantized
+from workbench.layers.placement import STORAGE, quantized
 from workbench.layers.record import Params
 from workbench.options import PACKS, Options, parse_options
 from workbench.tensors.arrays import Array
-from workbench.tensors.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from workbench.tensors.formats import BFLOAT16, FLOAT16, FORMATS, Format
 from workbench.verify.check import run
 from workbench.verify.trial import Trial
 
@@ -33,13 +33,6 @@ Blobs = dict[str, Array]
 
 REFERENCE = NAMED["reference"]
 EXACT = Options(precision="fp64")
-_STORAGE = {
-    "fp16s": FLOAT16,
-    "fp16a": FLOAT16,
-    "fp16p": FLOAT16,
-    "bf16s": BFLOAT16,
-    "fp64": FLOAT64,
-}
 
 
 def model_options(backend: Backend, keywords: dict[str, Any]) -> Options:
@@ -58,7 +51,7 @@ def model_options(backend: Backend, keywords: dict[str, Any]) -> Options:
 
 
 def storage(options: Options) -> Format:
-    return _STORAGE.get(options.precision, FLOAT32)
+    return FORMATS[STORAGE.get(options.precision, "float32")]
 
 
 def masked(node: Node, options: Options, kept: bool = False) -> Options:

@@ -11,7 +11,8 @@ from workbench.backends.choose import backend as choose
 from workbench.errors import require
 from workbench.layers.graph import INPUT, Graph, Node, Outputs
 from workbench.models import measure
-from workbench.models.devices import Device, Dumps, Kernels, Seen
+from workbench.models.devices import Device, Kernels, Seen
+from workbench.models.dumps import Dumps
 from workbench.models.load import Sample, checked_model, samples
 from workbench.models.steps import (
     EXACT,

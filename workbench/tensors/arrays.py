@@ -30,6 +30,17 @@ def as_array(argument: str, values: Any) -> Array:
     return array
 
 
+def dtype_name(dtype: Any) -> Any:
+    """A numpy type by its name. Anything else stays as it is, for the caller to accept or refuse."""
+    return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+
+
+def is_float(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and (
+        values.dtype.kind == "f" or values.dtype == ml_dtypes.bfloat16
+    )
+
+
 def checked_shape(argument: str, shape: Any) -> Shape:
     require(
         len(shape) and all(isinstance(n, int | np.integer) and n > 0 for n in shape),

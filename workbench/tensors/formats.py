@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.errors import one_of
 from workbench.options import ROUNDINGS
-from workbench.tensors.arrays import Array, as_array
+from workbench.tensors.arrays import Array, as_array, dtype_name
 
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
 
@@ -88,7 +88,7 @@ def round_to(x: Any, format: Any, rounding: str = "nearest") -> Array:
     float16 also flushes subnormals to zero. All three overflow to infinity, and keep NaN and the
     sign of zero.
     """
-    name = np.dtype(format).name if isinstance(format, type | np.dtype) else format
+    name = dtype_name(format)
     one_of("format", name, ("float16", "bfloat16", "float32"))
     one_of("rounding", rounding, ROUNDINGS)
     return FORMATS[name].round(as_array("x", x), rounding)

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, one_of, require, whole_number
 from workbench.options import PACKS
-from workbench.tensors.arrays import Array, Shape, as_array, axis_names, checked_shape
+from workbench.tensors.arrays import Array, Shape, as_array, axis_names, checked_shape, dtype_name
 from workbench.tensors.formats import FORMATS
 from workbench.tensors.layout import Layout, widest_pack
 from workbench.tensors.ledger import allocated
@@ -70,8 +70,7 @@ class Mat(Header):
         shape, pack = _mat_shape(shape), one_of("pack", pack, PACKS)
         if not one_of("pad_channels", pad_channels, (False, True)):
             pack = widest_pack(shape[0], pack)
-        name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
-        super().__init__(Layout(shape, one_of("dtype", name, DTYPES), pack))
+        super().__init__(Layout(shape, one_of("dtype", dtype_name(dtype), DTYPES), pack))
         nbytes = self.layout.nbytes
         # The ledger watches the array that owns the memory, which every view keeps alive.
         owner = allocated(f"a Mat of {shape}", lambda: np.zeros(nbytes + _ALIGNMENT, np.uint8))

@@ -8,11 +8,12 @@ from typing import Any
 
 from workbench.backends.base import Backend
 from workbench.backends.function import Function
+from workbench.backends.user_code import pickled
 from workbench.backends.user_numba import NumbaKernel
 from workbench.backends.user_opencl import OpenCLKernel
-from workbench.backends.worker import pickled
 from workbench.errors import require
-from workbench.layers.case import Case, literal
+from workbench.layers.case import Case
+from workbench.layers.literals import literal
 
 
 def as_test(case: Case, backend: Backend | None, keywords: dict[str, Any], verdict: str) -> str:

@@ -56,10 +56,8 @@ def mismatches(
             continue
         wanted, got = expected[index * _STRETCH :][:_STRETCH], actual[index * _STRETCH :][:_STRETCH]
         for i in range(len(wanted)):
-            e, a = (
-                float(np.float64(wanted[i])),
-                float(np.float64(got[i])),
-            )  # numba's float() keeps float32
+            # numba's float() alone would keep float32.
+            e, a = float(np.float64(wanted[i])), float(np.float64(got[i]))
             error, size = abs(a - e), max(abs(e), abs(a))
             if not error < np.inf:
                 error = 0.0 if a == e or (a != a and e != e) else np.inf

@@ -12,7 +12,8 @@ from typing import Any
 from workbench.backends.base import Backend, Ran
 from workbench.errors import require
 from workbench.files.paths import as_path, write_file
-from workbench.layers.case import Case, literal
+from workbench.layers.case import Case
+from workbench.layers.literals import keywords
 from workbench.options import Options
 from workbench.tensors.arrays import Array
 from workbench.verify.overview import Overview, Tensors, summarize
@@ -116,15 +117,13 @@ class Report:
     @property
     def replay(self) -> str:
         """A line of Python that gives this report again. What has no source is taken from `report`."""
-        keywords = "".join(
-            f", {k}={literal(v)}" for k, v in (self.options.changed() | self.settings).items()
-        )
+        rest = "".join(f", {each}" for each in keywords(self.options.changed() | self.settings))
         if self.case is None:
-            return f"wb.compare(report.expected, report.actual{keywords})"
+            return f"wb.compare(report.expected, report.actual{rest})"
         case = self.case.source() or "report.case"
         if self.backend is None:
-            return f"wb.judge({case}, report.actual{keywords})"
-        return f"wb.check({case}, {self.backend.source()}{keywords})"
+            return f"wb.judge({case}, report.actual{rest})"
+        return f"wb.check({case}, {self.backend.source()}{rest})"
 
     def to_test(self, path: str | PathLike[str] | None = None) -> str:
         """A pytest module that fails until the kernel is mended. It is written to a new file at `path`."""

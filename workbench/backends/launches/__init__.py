@@ -1,1 +1,1 @@
-"""How each layer calls its kernels. Each module maps layer names to functions in LAUNCHES."""
+"""How each layer calls its kernels. A module that has layers maps their names in LAUNCHES."""

@@ -1,34 +1,16 @@
 """Convolutions."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from workbench.backends.launches import cpu, gpu
 from workbench.backends.launches.quantization import quantize, rescale
+from workbench.backends.launches.scalars import activation_scalars, window_scalars
 from workbench.backends.run import Run
 from workbench.layers import int8_convolution as int8
 from workbench.layers.families.convolution import windows
 from workbench.layers.families.deconvolution import transposed_windows
-from workbench.layers.record import Params
-from workbench.layers.windows import Window
 from workbench.tensors.arrays import Array
 from workbench.tensors.buffer import Buffer
-
-
-def window_scalars(geometry: Sequence[Window]) -> dict[str, Any]:
-    """Kernels work in three dimensions; the axes that a layer lacks have length 1."""
-    scalars = {}
-    for axis, window in zip("dhw", [*[Window(1, 1)] * 3, *geometry][-3:], strict=True):
-        scalars[f"kernel_{axis}"], scalars[f"stride_{axis}"] = window.kernel, window.stride
-        scalars[f"dilation_{axis}"], scalars[f"pad_{axis}"] = window.dilation, window.before
-    return scalars
-
-
-def activation_scalars(p: Params) -> dict[str, Any]:
-    alpha, beta = (*p.activation_params, 0.0, 0.0)[:2]
-    return {"activation": p.activation_type, "alpha": alpha, "beta": beta}
 
 
 def _is_depthwise(run: Run) -> bool:

@@ -149,6 +149,3 @@ def _large_and_alike(run: Run, buffers: Sequence[Buffer]) -> bool:
         and math.prod(shape) >= LARGE_TENSOR
         and all(x.shape == shape and not x.strides and x.channels % x.pack == 0 for x in layouts)
     )
-
-
-LAUNCHES: dict[str, Any] = {}  # other launch functions call these

@@ -4,7 +4,7 @@ Each function launches its kernel and gives True, or leaves the work to the plai
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -148,6 +148,3 @@ def _launch_tiles(
         constants=constants,
         **scalars,
     )
-
-
-LAUNCHES: dict[str, Callable[[Run], None]] = {}

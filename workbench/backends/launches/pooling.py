@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from workbench.backends.launches.convolution import window_scalars
+from workbench.backends.launches.scalars import window_scalars
 from workbench.backends.run import Run
 from workbench.layers.families.pooling import counts_padding, windows
 from workbench.layers.windows import Window

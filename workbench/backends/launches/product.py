@@ -1,20 +1,18 @@
 """One matrix product with strided operands, for the layers that are built on it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from workbench.backends.launches import gpu
-from workbench.backends.launches.convolution import activation_scalars
+from workbench.backends.launches.scalars import NO_ACTIVATION, activation_scalars
 from workbench.backends.run import Run
 from workbench.layers.record import Params
 from workbench.tensors.arrays import Array, Shape
 from workbench.tensors.buffer import Buffer
 
 _ALIKE, _PACKED, _GATHERED = range(3)
-_NO_ACTIVATION = Params({"activation_type": 0, "activation_params": ()})
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def multiply(
     scale: float = 1.0,
     c_scale: float = 1.0,
     share: int = 1,
-    activation: Params = _NO_ACTIVATION,
+    activation: Params = NO_ACTIVATION,
     integer: bool = False,
 ) -> None:
     """y = scale * a * b + c_scale * c, with a * b summed over the axis k if they have one."""
@@ -101,6 +99,3 @@ def constant(
     pack = y.buffer.layout.pack if axes[order[0]] == y.axes[0] else 1
     buffer = run.constant(name, values.transpose(order), pack, dtype)
     return View(buffer, "".join(axes[i] for i in order))
-
-
-LAUNCHES: dict[str, Callable[[Run], None]] = {}

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.launches.scalars import NO_ACTIVATION, activation_scalars
 from workbench.backends.run import Run
 from workbench.layers.record import Params
 from workbench.tensors.buffer import Buffer
@@ -16,7 +17,7 @@ def rescale(
     scale_in: Any,
     bias: Any = 0.0,
     scale_out: Any = 1.0,
-    activation: Params | None = None,
+    activation: Params = NO_ACTIVATION,
 ) -> None:
     """y = activation(x * scale_in + bias) * scale_out, rounded and saturated if y is int8.
 
@@ -27,14 +28,11 @@ def rescale(
         name: run.constant(name, np.broadcast_to(np.float32(values), channels), pack, "float32")
         for name, values in (("scale_in", scale_in), ("bias", bias), ("scale_out", scale_out))
     }
-    alpha, beta = (*(activation.activation_params if activation else ()), 0.0, 0.0)[:2]
     run.launch(
         "rescale",
         {"x": run.packed(x, pack), **factors, "y": y},
-        activation=activation.activation_type if activation else 0,
-        alpha=alpha,
-        beta=beta,
         saturate=y.layout.dtype == "int8",
+        **activation_scalars(activation),
     )
 
 
@@ -56,7 +54,7 @@ def _layer(run: Run) -> None:
         weights.get("scale_data", weights.get("scale_in_data")),
         weights.get("bias_data", 0.0),
         weights.get("scale_out_data", 1.0),
-        run.p if "activation_type" in run.p else None,
+        run.p if "activation_type" in run.p else NO_ACTIVATION,
     )
 
 

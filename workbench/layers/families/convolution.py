@@ -14,7 +14,7 @@ from workbench.layers import int8_convolution as int8
 from workbench.layers import winograd
 from workbench.layers.bounded import Bounded, joined
 from workbench.layers.case import Case
-from workbench.layers.functions import activated, activation_params, check_activation
+from workbench.layers.functions import activated, activation_params, check_activation, fused
 from workbench.layers.probes import Probe, weighted_sum_probe
 from workbench.layers.quantization import dequantized, descale, integer_matmul, to_int8
 from workbench.layers.record import (
@@ -42,13 +42,18 @@ def _kernel(p: Params) -> Shape:
     return tuple(p[f"kernel_{axis}"] for axis in axes_of(p))
 
 
-def windows(p: Params, shape: Shape) -> list[Window]:
+def is_same_padded(p: Params) -> bool:
     given = {pad for axis in axes_of(p) for pad in pads(p, axis)}
     same = given in ({SAME_UPPER}, {SAME_LOWER})
     require(
         same or min(given) >= 0,
         f"the pads {sorted(given)} must all be 0 or more, or all -233 or all -234 (SAME).",
     )
+    return same
+
+
+def windows(p: Params, shape: Shape) -> list[Window]:
+    same = is_same_padded(p)
     result = []
     for axis, length in zip(axes_of(p), shape[1:] or (1, 1), strict=True):
         window = Window(length, p[f"kernel_{axis}"], p[f"stride_{axis}"], p[f"dilation_{axis}"])
@@ -234,10 +239,6 @@ def _layer(name: str, params: tuple[Param, ...], *samples: Sample) -> Layer:
         samples=samples,
         **(int8.HOOKS if int8.TERM in params else {}),
     )
-
-
-def fused(kind: int, *values: float) -> dict[str, Any]:
-    return {"bias_term": 1, "activation_type": kind, "activation_params": values}
 
 
 LAYERS = (

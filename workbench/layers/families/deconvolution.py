@@ -7,8 +7,8 @@ import numpy as np
 from workbench.errors import require
 from workbench.layers.bounded import Bounded
 from workbench.layers.families import convolution
-from workbench.layers.families.convolution import SAME_LOWER, SAME_UPPER, convolve, fused
-from workbench.layers.functions import activated, check_activation
+from workbench.layers.families.convolution import SAME_UPPER, convolve
+from workbench.layers.functions import activated, check_activation, fused
 from workbench.layers.record import Layer, Param, Params, Sample, Shapes, flag, sample
 from workbench.layers.windows import SIDES, Window, pads, patches, split_padding
 from workbench.tensors.arrays import Array, Shape
@@ -16,12 +16,7 @@ from workbench.tensors.arrays import Array, Shape
 
 def transposed_windows(p: Params, shape: Shape) -> list[Window]:
     """The convolution that is transposed: `length` is our output's, and its pads are our cuts."""
-    given = {pad for axis in "hw" for pad in pads(p, axis)}
-    same = given in ({SAME_UPPER}, {SAME_LOWER})
-    require(
-        same or min(given) >= 0,
-        f"the pads {sorted(given)} must all be 0 or more, or all -233 or all -234 (SAME).",
-    )
+    same = convolution.is_same_padded(p)
     require(bool(p.output_w) == bool(p.output_h), "output_w and output_h must be given together.")
     result = []
     for axis, length in zip("hw", shape[1:], strict=True):
@@ -47,7 +42,7 @@ def _shapes(p: Params, shapes: Shapes) -> Shapes:
     return [(p.num_output, *(window.length for window in transposed_windows(p, shapes[0])))]
 
 
-def _swapped(weights: Array, group: int) -> Array:
+def swapped(weights: Array, group: int) -> Array:
     """Between (out, in / group, kh, kw) and a dynamic input's (in, out / group, kh, kw)."""
     grouped = weights.reshape(group, -1, *weights.shape[1:]).swapaxes(1, 2)
     return grouped.reshape(-1, *grouped.shape[2:])
@@ -79,7 +74,7 @@ def _reference(
 ) -> Bounded:
     transposed, group = transposed_windows(p, x.shape), p.get("group", 1)
     if p.dynamic_weight:
-        weight_data = weight_data.move(partial(_swapped, group=group))
+        weight_data = weight_data.move(partial(swapped, group=group))
     x, mirrored = x.move(partial(_spread, geometry=transposed)), weight_data[:, :, ::-1, ::-1]
     geometry = [Window(w.length + w.extent - 1, w.kernel, 1, w.dilation) for w in transposed]
     y = convolve(x, mirrored, bias_data, geometry, group)
@@ -107,7 +102,7 @@ def _layer(name: str, params: tuple[Param, ...], *samples: Sample) -> Layer:
         weights=convolution.weight_specs,
         reference=_reference,
         probe=lambda case: convolution.probe(
-            case, partial(_swapped, group=case.params.get("group", 1))
+            case, partial(swapped, group=case.params.get("group", 1))
         ),
         samples=samples,
     )

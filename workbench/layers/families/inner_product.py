@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.layers.bounded import Bounded
 from workbench.layers.case import Case
-from workbench.layers.functions import activated, activation_params, check_activation
+from workbench.layers.functions import activated, activation_params, check_activation, fused
 from workbench.layers.probes import Probe, weighted_sum_probe
 from workbench.layers.quantization import (
     USUAL_SCALES,
@@ -98,10 +98,6 @@ def _probe(case: Case) -> Probe | None:
     return None if case.params.int8_scale_term else weighted_sum_probe(case, ("input",))
 
 
-def _fused(kind: int, *values: float) -> dict[str, Any]:
-    return {"bias_term": 1, "activation_type": kind, "activation_params": values}
-
-
 LAYERS = (
     Layer(
         name="InnerProduct",
@@ -125,14 +121,14 @@ LAYERS = (
         samples=(
             sample((16, 3, 5), num_output=32, bias_term=1),
             sample((1,), num_output=1),
-            sample((48,), num_output=24, **_fused(1)),
-            sample((12, 17), num_output=9, **_fused(2, 0.1)),
-            sample((8, 2, 3, 3), num_output=16, **_fused(3, 0, 6)),
-            sample((13, 3, 3), num_output=32, **_fused(4)),
-            sample((8, 5), num_output=15, weight_data_size=600, **_fused(5)),
-            sample((16, 24), num_output=8, **_fused(6, 0.2, 0.5)),
+            sample((48,), num_output=24, **fused(1)),
+            sample((12, 17), num_output=9, **fused(2, 0.1)),
+            sample((8, 2, 3, 3), num_output=16, **fused(3, 0, 6)),
+            sample((13, 3, 3), num_output=32, **fused(4)),
+            sample((8, 5), num_output=15, weight_data_size=600, **fused(5)),
+            sample((16, 24), num_output=8, **fused(6, 0.2, 0.5)),
             sample((1, 7), num_output=12),
-            sample((8, 3, 3), num_output=16, int8_scale_term=2, **_fused(1)),
+            sample((8, 3, 3), num_output=16, int8_scale_term=2, **fused(1)),
             sample((16, 13), num_output=7, int8_scale_term=1, dtype="int8"),
         ),
     ),

@@ -11,7 +11,7 @@ from workbench.errors import require
 from workbench.layers.bounded import Bounded, apply, joined, step
 from workbench.layers.case import Case
 from workbench.layers.data import Domain
-from workbench.layers.functions import exp
+from workbench.layers.functions import UNDERFLOWS, exp
 from workbench.layers.probes import Probe, input_sum_probe
 from workbench.layers.record import (
     Layer,
@@ -27,7 +27,6 @@ from workbench.layers.sums import divided, largest, total
 from workbench.tensors.arrays import Array, Shape, axis_names
 
 SUM, ASUM, SUMSQ, MEAN, MAX, MIN, PROD, L1, L2, LOG_SUM, LOG_SUM_EXP = range(11)
-_UNDERFLOWS = -200.0  # exp of this is zero in every format that a kernel computes in
 
 
 def reduced_axes(p: Params, shape: Shape) -> Shape:
@@ -58,7 +57,7 @@ def _log_sum_exp(rows: Bounded) -> Bounded:
     # Any shift gives the same result, so this one is exact.
     top = np.nan_to_num(rows.value.max(1, keepdims=True), posinf=0, neginf=0)
     shift = Bounded(top, rows.arithmetic)
-    return _log(_sum(exp(step(lambda v: np.maximum(v, _UNDERFLOWS), rows - shift)))) + shift
+    return _log(_sum(exp(step(lambda v: np.maximum(v, UNDERFLOWS), rows - shift)))) + shift
 
 
 def _product(rows: Bounded) -> Bounded:

@@ -9,6 +9,7 @@ from workbench.layers.bounded import Arithmetic
 from workbench.layers.case import Case
 from workbench.layers.evaluate import expectations, values
 from workbench.tensors.arrays import Array
+from workbench.tensors.convert import LANES
 from workbench.tensors.formats import BFLOAT16, FLOAT16, FLOAT32
 from workbench.tensors.layout import Layout
 from workbench.verify.evidence import Evidence
@@ -172,7 +173,7 @@ def _misplaced(x: Array, layout: Layout, writes: bool) -> Readings:
         )
     if x.ndim < 2:
         return
-    others = {"NHWC": layout.channels, "NCHW": 1, "NC4HW4": 4, "NC8HW8": 8, "NC16HW16": 16}
+    others = {"NHWC": layout.channels, "NCHW": 1, **LANES}
     own_name = next(name for name in reversed(others) if others[name] == layout.pack)
     for name, pack in others.items():
         theirs = places(pack, gaps=False)

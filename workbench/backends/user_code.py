@@ -1,0 +1,43 @@
+"""Which code is the user's, and how it travels to another process."""
+
+import site
+import sys
+import sysconfig
+import threading
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_pickling = threading.RLock()
+
+
+def pickled(task: Any, *functions: Any) -> bytes:
+    """A user's `functions` travel by value: the worker may not be able to import them."""
+    import cloudpickle
+
+    modules = {sys.modules.get(getattr(each, "__module__", None) or "") for each in functions}
+    by_value = [module for module in modules if is_users(getattr(module, "__file__", None))]
+    _pickling.acquire()  # the list of such modules is global
+    for module in by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(task)
+    except Exception as error:
+        raise WorkbenchError(
+            f"The kernel cannot be sent to the worker process: {error}. Create such objects inside"
+            " the function, or run it in this process with wb.backend(kernel, isolate=False)."
+        ) from error
+    finally:
+        for module in by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+        _pickling.release()
+
+
+def is_users(file: Any) -> bool:
+    return isinstance(file, str) and not file.startswith(_INSTALLED) and not is_ours(file)
+
+
+def is_ours(filename: str) -> bool:
+    return Path(filename).is_relative_to(Path(__file__).parents[1])

@@ -1,0 +1,215 @@
+"""A device's dumped blobs as the rounded side of a trace."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, require
+from workbench.files.paths import as_path, naming
+from workbench.files.tensor_file import read_dump
+from workbench.files.text_dump import Printed
+from workbench.layers.bounded import Arithmetic, Bounded
+from workbench.layers.case import Case
+from workbench.layers.evaluate import Expectation, expectations
+from workbench.layers.graph import INPUT, Graph, Node, Outputs
+from workbench.models import measure
+from workbench.models.devices import Device, Seen, judged
+from workbench.models.load import Sample
+from workbench.models.steps import EXACT, for_case, step, storage
+from workbench.models.trace import percent
+from workbench.options import Options
+from workbench.tensors.arrays import Array, Shape
+from workbench.tensors.formats import Format
+from workbench.verify.judge import verdict_on
+from workbench.verify.report import Report
+from workbench.verify.trial import Transform, Trial
+
+# Without its inputs a layer has no limit. It is a suspect at this many times the emulated error.
+_SUSPECT = 10
+_LEAST_ERROR = 1e-5  # that float32 sums and usual approximations cause, and emulation leaves out
+
+
+class Dumps(Device):
+    """Files named after blobs. A blob that has none is emulated from the last that have."""
+
+    name = "dumps"
+
+    def __init__(self, model: Graph, folder: Any, dtype: Any, layout: str, pack: int) -> None:
+        self._model, self._folder = model, as_path("dumps", folder)
+        self._reading = (dtype, layout, pack if layout == "ncnn" else 1)
+        with naming(self._folder):
+            paths = sorted(path for path in self._folder.iterdir() if path.is_file())
+            self._files = _matched(paths, [blob for node in model.nodes for blob in node.outputs])
+        self._unused = [path.name for path in paths if path not in self._files.values()]
+        self._known: dict[str, Printed | None] = dict.fromkeys(model.inputs)
+        # The runs without dumps, for the blobs that are still live.
+        self._emulated: dict[str, Array] = {}
+        self._exact: dict[str, Array] = {}
+        self._coarsest = 0.0
+
+    def inputs(self) -> Sample:
+        for name in self._model.inputs:
+            require(
+                name in self._files and self._files[name].suffix == ".npy",
+                f"Pass inputs: {self._folder} has no .npy file for {name!r} to give its shape.",
+            )
+        dtype = self._reading[0]
+        stored = {
+            name: read_dump(self._files[name], None, dtype, "NCHW", 1)[0]
+            for name in self._model.inputs
+        }
+        require(
+            self._reading[1] == "NCHW",
+            f"Pass inputs: layout={self._reading[1]!r} needs their shapes.",
+        )
+        return stored
+
+    def real(self, node: Node, operands: Outputs, options: Options) -> Seen:
+        predicted = step(node, operands, options)
+        outputs = [self._read(blob, y) for blob, y in zip(node.outputs, predicted, strict=True)]
+        usual = self._usual_error(node, operands, options)
+        has_inputs = all(blob in self._known for blob in node.inputs)
+        if not any(blob in self._files for blob in node.outputs):
+            if has_inputs and node.layer == "Split":
+                self._known |= dict.fromkeys(node.outputs, self._known[node.inputs[0]])
+            return Seen(outputs)
+        if report := self._verdict(node, operands, outputs, options):
+            return judged(outputs, [report])
+        error = measure.relative(
+            measure.squared_error(predicted, outputs), measure.energy(predicted)
+        )
+        if error <= _SUSPECT * usual:
+            return Seen(outputs)
+        finding = f"It is {percent(error)} off, where rounding costs about {percent(usual)}."
+        if not has_inputs:
+            finding += (
+                " Its inputs were not dumped, so the fault may be in any layer since the last dump."
+            )
+        return Seen(outputs, "suspect", finding)
+
+    def _verdict(
+        self, node: Node, operands: Outputs, outputs: Outputs, options: Options
+    ) -> Report | None:
+        """None unless the node is one case, and all that it read and wrote is known."""
+        work = node.work(operands)
+        if (
+            not work
+            or len(work.cases) > 1
+            or not self._known.keys() >= {*node.inputs, *node.outputs}
+        ):
+            return None
+        case = work.cases[0]
+        # A node only ever reshapes its case's outputs.
+        actual = tuple(y.reshape(s) for y, s in zip(outputs, case.output_shapes, strict=True))
+        printed = ([self._known[blob] for blob in each] for each in (node.inputs, node.outputs))
+        trial = _Elsewhere(case, for_case(case, options), None, {}, *printed)
+        return replace(verdict_on(trial, actual, {}), case=case, options=trial.options)
+
+    def _usual_error(self, node: Node, operands: Outputs, options: Options) -> float:
+        """What emulation, with no dumps, has lost by this layer."""
+        for blobs, settings in ((self._exact, EXACT), (self._emulated, options)):
+            given = operands if node.layer == INPUT else [blobs[blob] for blob in node.inputs]
+            blobs.update(zip(node.outputs, step(node, given, settings), strict=True))
+        exact, lossy = (
+            [blobs[blob] for blob in node.outputs] for blobs in (self._exact, self._emulated)
+        )
+        for blob in self._model.dead_after[node.name]:
+            del self._exact[blob], self._emulated[blob]
+        error = measure.relative(measure.squared_error(exact, lossy), measure.energy(exact))
+        return max(error, storage(options).roundoff / 2, self._coarsest, _LEAST_ERROR)
+
+    def _read(self, blob: str, like: Array) -> Array:
+        if blob not in self._files or not like.size:
+            return like
+        shape: Shape = like.shape or (1,)
+        dtype, layout, pack = self._reading
+        if layout not in ("NCHW", "ncnn"):
+            shape = self._model.batched(shape)
+        path = self._files[blob]
+        if like.dtype.kind != "f" and path.suffix != ".npy":
+            dtype = like.dtype.name
+        values, printed = read_dump(path, shape, dtype, layout, pack)
+        self._known[blob] = printed
+        if printed:
+            lost = measure.energy([printed.resolution(values)])
+            self._coarsest = max(
+                self._coarsest, min(measure.relative(lost, measure.energy([like])), 1)
+            )
+        return values.reshape(like.shape).astype(
+            "float32" if like.dtype.kind == "f" else like.dtype
+        )
+
+    def notes(self) -> tuple[str, ...]:
+        unused = f"not named after a blob: {', '.join(self._unused[:5])}{', ...' * (len(self._unused) > 5)}"
+        blobs = sum(len(node.outputs) for node in self._model.nodes)
+        return (
+            f"{len(self._files)} of {blobs} blobs were dumped",
+            *([unused] if self._unused else []),
+        )
+
+
+def _matched(paths: list[Path], blobs: list[str]) -> dict[str, Path]:
+    """A file has the blob's name, perhaps with _ for what a file name cannot hold."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[^\w.-]", "_", name).strip("_")
+
+    exact, alike = set(blobs), Counter(map(plain, blobs))
+    by_plain = {plain(blob): blob for blob in blobs}
+    files: dict[str, Path] = {}
+    for path in paths:
+        blob = next((name for name in (path.name, path.stem) if name in exact), None)
+        if blob is None and plain(path.stem) in by_plain:
+            require(
+                alike[plain(path.stem)] == 1, f"{path.name} could be named after several blobs."
+            )
+            blob = by_plain[plain(path.stem)]
+        if blob in files:
+            raise WorkbenchError(
+                f"both {files[blob].name} and {path.name} are named after {blob!r}."
+            )
+        if blob is not None:
+            files[blob] = path
+    require(files, f"no file is named after a blob, as {plain(blobs[-1])}.npy or .bin would be.")
+    return files
+
+
+@dataclass
+class _Elsewhere(Trial):
+    """A run whose operands we did not round. The device may have rounded each either way, or not."""
+
+    printed_inputs: list[Printed | None] = field(default_factory=list)
+    printed_outputs: list[Printed | None] = field(default_factory=list)
+
+    @cached_property
+    def case(self) -> Case:
+        return self.unrounded
+
+    def expected(self, transform: Transform, case: Case | None = None) -> list[Expectation]:
+        case = case or self.case
+        texts = {
+            id(x): printed for x, printed in zip(case.inputs, self.printed_inputs, strict=False)
+        }
+
+        def load(values: Array, stored_as: Format | None, arithmetic: Arithmetic) -> Bounded:
+            operand, printed = Bounded.loaded(values, stored_as, arithmetic), texts.get(id(values))
+            if stored_as is None:
+                return operand
+            doubt = np.where(stored_as.round(values) == values, 0, stored_as.ulp(values))
+            doubt = doubt + 2 * printed.resolution(values) if printed else doubt
+            return operand.loosened(doubt / 2, doubt) if doubt.any() else operand
+
+        widened = []
+        for each, printed in zip(
+            expectations(case, self.placement, self.arithmetic(transform), load),
+            self.printed_outputs,
+            strict=True,
+        ):
+            doubt = printed.resolution(np.abs(each.value) + each.budget) if printed else 0
+            widened.append(replace(each, budget=each.budget + doubt, limit=each.limit + 2 * doubt))
+        return widened
