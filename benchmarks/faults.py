@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import workbench as wb
+from workbench.layers.case import Case
+from workbench.verify.report import Report
 
 PRECISIONS = ("fp32", "fp16s", "fp16a", "bf16s")
 SHORT = ("fp16s", "bf16s")
@@ -14,7 +16,7 @@ class Fault:
     name: str
     kind: str
     language: str
-    case: wb.Case
+    case: Case
     edits: tuple[str, ...]  # old, new, old, new, ...
     options: dict[str, Any] = field(default_factory=dict)
     precisions: tuple[str, ...] = PRECISIONS  # those at which the edit changes the result
@@ -27,17 +29,17 @@ class Fault:
             source = source.replace(old, new)
         return wb.opencl_kernel(source) if self.language == "opencl" else wb.numba_kernel(source)
 
-    def check(self, kernel: Any, precision: str, **settings: Any) -> wb.Report:
+    def check(self, kernel: Any, precision: str, **settings: Any) -> Report:
         return wb.check(
             self.case, kernel, precision=precision, **{"pack": 8} | self.options | settings
         )
 
 
-def cl(name: str, kind: str, case: wb.Case, *edits: str, **rest: Any) -> Fault:
+def cl(name: str, kind: str, case: Case, *edits: str, **rest: Any) -> Fault:
     return Fault(name, kind, "opencl", case, edits, **rest)
 
 
-def nb(name: str, kind: str, case: wb.Case, *edits: str, **rest: Any) -> Fault:
+def nb(name: str, kind: str, case: Case, *edits: str, **rest: Any) -> Fault:
     return Fault(name, kind, "numba", case, edits, **rest)
 
 

@@ -14,6 +14,7 @@ from workbench.backends.opencl import OpenCL
 from workbench.backends.opencl_device import find_device
 from workbench.backends.run import Run
 from workbench.errors import Unsupported
+from workbench.layers.case import Case
 from workbench.layers.placement import place
 
 REPEATS = 30
@@ -32,7 +33,7 @@ STREAMS: list[tuple[str, str, int, dict[str, Any], dict[str, Any]]] = [
 ]
 
 
-def our_run(case: wb.Case, device_name: str, **options: Any) -> tuple[float, int]:
+def our_run(case: Case, device_name: str, **options: Any) -> tuple[float, int]:
     """The seconds of the launches that `wb.check` makes, and the bytes of inputs and outputs."""
     backend, device = OpenCL(device=device_name), find_device(device_name)
     parsed = wb.Options(**options)

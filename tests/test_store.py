@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from workbench import store
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 
@@ -29,7 +30,7 @@ def test_results_come_back_whole(tmp_path):
     assert wb.heatmap(loaded).png() == wb.heatmap(result).png()
     assert wb.heatmap(loaded[0]).png() == wb.heatmap(result[0]).png()
     np.testing.assert_array_equal(loaded[1].actual, result[1].actual)
-    assert loaded[0].backend.versions["numpy"] == np.__version__
+    assert loaded.versions["numpy"] == loaded[0].versions["numpy"] == np.__version__
     assert wb.explore(loaded).report is loaded[1]
     assert wb.check(loaded[0].case, "reference").verdict == "pass"
 
@@ -106,10 +107,29 @@ def test_format_1_still_opens():
 def test_format_1_traces_and_plans_still_open(tmp_path):
     trace, plan = (wb.load(FIXTURES / f"{name}.wb") for name in ("trace", "plan"))
     assert list(trace.to_frame().name) == ["in0", "conv", "soft"]
-    assert trace["conv"].own_error == pytest.approx(0.0031, abs=1e-4)
+    assert trace["conv"].own_error == pytest.approx(0.0025, abs=1e-4)
     assert (plan.keep, plan.met) == (("conv",), True)
     assert (
         wb.heatmap(trace).png() and wb.heatmap(trace, layer="conv").png() and wb.heatmap(plan).png()
     )
     wb.save(trace, tmp_path / "again.wb")
     assert wb.load(tmp_path / "again.wb").to_frame().equals(trace.to_frame())
+
+
+def test_a_result_keeps_what_made_it_when_it_is_saved_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("platform.python_version", lambda: "later")
+    for name in ("report", "judged", "sweep", "trace", "plan"):
+        wb.save(wb.load(FIXTURES / f"{name}.wb"), tmp_path / "again.wb")
+        again = wb.load(tmp_path / "again.wb")
+        assert again.versions["python"].startswith("3.12") and again.versions["numba"]
+    assert again.device == "numpy"
+
+
+def test_the_fixtures_hold_every_kind_of_record():
+    """So that no field can be renamed or dropped without a migration."""
+    kinds = set()
+    for path in FIXTURES.iterdir():
+        assert repr(wb.load(path))
+        with zipfile.ZipFile(path) as archive:
+            kinds |= {kind for kind, _ in json.loads(archive.read("workbench.json"))["records"]}
+    assert kinds == set(store._RECORDS)

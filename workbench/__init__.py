@@ -8,7 +8,7 @@ from workbench.backends.user_opencl import opencl_kernel
 from workbench.errors import KernelError, WorkbenchError
 from workbench.files.ncnn_param import case_from_param
 from workbench.files.tensor_file import read_tensor
-from workbench.layers.case import Case, case, cases
+from workbench.layers.case import case, cases
 from workbench.layers.modes import elemwise_modes
 from workbench.layers.registry import layer_names
 from workbench.magics import load_ipython_extension
@@ -23,8 +23,6 @@ from workbench.tensors.formats import round_to
 from workbench.tensors.mat import Mat
 from workbench.verify.check import check, run
 from workbench.verify.judge import judge
-from workbench.verify.report import Report
-from workbench.verify.results import Sweep
 from workbench.verify.rules import compare
 from workbench.verify.shrink import shrink
 from workbench.verify.sweep import assert_layer, sweep
@@ -32,13 +30,10 @@ from workbench.views.explorer import explore
 from workbench.views.heatmap import heatmap
 
 __all__ = [
-    "Case",
     "DeviceMat",
     "KernelError",
     "Mat",
     "Options",
-    "Report",
-    "Sweep",
     "WorkbenchError",
     "assert_layer",
     "backend",
@@ -71,3 +66,8 @@ __all__ = [
     "sweep",
     "trace",
 ]
+
+
+def __dir__() -> list[str]:
+    """So that completion offers the public names, and not the modules behind them."""
+    return __all__

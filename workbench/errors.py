@@ -11,11 +11,14 @@ class WorkbenchError(Exception):
 
 
 class KernelError(WorkbenchError):
-    """`run` got no outputs from the kernel. `report` says why."""
+    """A back end gave no outputs. `report` says why."""
 
-    def __init__(self, report: Any) -> None:
-        super().__init__(report)
+    def __init__(self, report: Any, message: str | None = None) -> None:
+        super().__init__(report, message)
         self.report = report
+
+    def __str__(self) -> str:
+        return self.args[1] or str(self.report)
 
 
 class Unsupported(Exception):

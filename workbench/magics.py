@@ -23,7 +23,10 @@ def load_ipython_extension(shell: Any) -> None:
         name, _, rest = line.strip().partition(" ")
         require(name.isidentifier(), _USAGE)
         try:
-            cases, keywords = eval(f"(lambda *a, **k: (a, k))({rest})", shell.user_ns)
+            call = f"(lambda *a, **k: (a, k))({rest})"
+            # Under a name that keeps its source, for tracebacks and for `to_test`.
+            code = compile(call, shell.compile.cache(call), "eval")
+            cases, keywords = eval(code, shell.user_ns)
         except SyntaxError:
             raise WorkbenchError(_USAGE) from None
 

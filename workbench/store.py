@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, ClassVar, NoReturn
 
@@ -25,7 +25,7 @@ from workbench.models.plan import Plan
 from workbench.models.trace import Maps, Row, Trace
 from workbench.options import Options
 from workbench.verify.overview import Overview, Tensors
-from workbench.verify.report import Finding, Report
+from workbench.verify.report import UNSAVED, Finding, Report
 from workbench.verify.results import Sweep
 
 FORMAT = 1
@@ -41,7 +41,6 @@ class SavedBackend(Backend):
     isolate: bool = False
     spelling: str
     device: str | None = None
-    versions: dict[str, str] = field(default_factory=dict)
     is_record: ClassVar[bool] = True
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -84,7 +83,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     root = encoder.encoded(result)
     document = {
         "format": FORMAT,
-        "versions": encoder.versions,
+        "versions": getattr(result, "versions", None) or _versions(),
         "records": encoder.records,
         "result": root,
     }
@@ -113,22 +112,36 @@ def load(path: str | os.PathLike[str]) -> Any:
             arrays = bytearray(archive.read(_ARRAYS))
         records: list[Any] = []
         for name, fields in document["records"]:
-            records.append(
-                _RECORDS[name](**{k: _decoded(v, records, arrays) for k, v in fields.items()})
-            )
-        return _decoded(document["result"], records, arrays)
+            values = {key: _decoded(value, records, arrays) for key, value in fields.items()}
+            if _RECORDS[name] in _RESULTS and name != "Case":
+                values["versions"] = document["versions"]
+            records.append(_RECORDS[name](**values))
+        result = _decoded(document["result"], records, arrays)
+        if not isinstance(result, _RESULTS):
+            raise ValueError("it holds no result")
+        return result
     except OSError as error:
         raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from error
     except (
         zipfile.BadZipFile,
         zlib.error,
+        EOFError,
+        RuntimeError,
+        OverflowError,
         LookupError,
         ValueError,
         TypeError,
         AttributeError,
-        RecursionError,
     ) as error:
         raise WorkbenchError(f"{path} is not a saved result, or is damaged: {error}") from error
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "platform": platform.platform()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 class _Encoder:
@@ -137,10 +150,6 @@ class _Encoder:
     def __init__(self) -> None:
         self.records: list[Any] = []
         self.arrays = io.BytesIO()
-        self.versions = {"python": platform.python_version(), "platform": platform.platform()}
-        for name in _PACKAGES:
-            with suppress(metadata.PackageNotFoundError):
-                self.versions[name] = metadata.version(name)
         # It keeps each object alive, so that its id stays its own.
         self._seen: dict[int, tuple[Any, Any]] = {}
 
@@ -171,9 +180,7 @@ class _Encoder:
     def _record(self, value: Any) -> Any:
         if isinstance(value, Backend) and not value.is_record:
             device = getattr(value, "device", None)
-            value = SavedBackend(
-                name=value.name, spelling=value.source(), device=device, versions=self.versions
-            )
+            value = SavedBackend(name=value.name, spelling=value.source(), device=device)
         elif callable(value):
             value = SavedFunction(literal(value))
         elif isinstance(value, Tensors):  # a comparison's has yet to make its budget
@@ -184,7 +191,7 @@ class _Encoder:
             f"{value!r} cannot be saved: use numbers, strings, tuples and arrays.",
         )
         assert dataclasses.is_dataclass(value)
-        names = (each.name for each in dataclasses.fields(value) if not each.metadata.get("live"))
+        names = (each.name for each in dataclasses.fields(value) if each.metadata != UNSAVED)
         fields = {name: self.encoded(getattr(value, name)) for name in names}
         self.records.append([kind, fields])
         return {"record": len(self.records) - 1}

@@ -87,3 +87,28 @@ def test_a_written_test_keeps_kernel_source_as_text(tmp_path, opencl):
     with pytest.raises(AssertionError, match="FAIL  TanH"):
         run_written(report, tmp_path)
     assert runpy.run_path(str(tmp_path / "test_it.py"))["SOURCE"] == source
+
+
+def test_a_written_test_holds_functions_as_source(tmp_path):
+    gain = np.float32(2)
+
+    def scaled(x: np.ndarray, by=(1, gain)) -> np.ndarray:
+        return x * by[1] + sum(0 * n for n in range(2))
+
+    right, wrong = (lambda x: scaled(x)), (lambda case, options: scaled(case.inputs[0]) / gain**2)
+    report = wb.check(wb.case("Double", (8, 5), reference=right), wrong)
+    assert "pickle" not in report.to_test()
+    with pytest.raises(AssertionError, match=r"scale: actual ÷ expected is 0\.25"):
+        run_written(report, tmp_path)
+
+
+def test_two_values_of_one_name_stay_apart_in_a_written_test(tmp_path):
+    def times(gain):
+        return lambda x: x * gain
+
+    def kernel(gain):
+        return lambda case, options: case.inputs[0] * gain
+
+    report = wb.check(wb.case("Double", (8, 5), reference=times(2.0)), kernel(3.0))
+    with pytest.raises(AssertionError, match=r"scale: actual ÷ expected is 1\.5"):
+        run_written(report, tmp_path)

@@ -65,6 +65,10 @@ class Backend:
         """Run here, in this process. Raises Unsupported or Crashed."""
         raise NotImplementedError
 
+    def device_name(self) -> str:
+        """Where it runs, with any driver's or engine's version. Ask where the back end runs."""
+        return "python"
+
     def functions(self) -> tuple[Any, ...]:
         """The user's code that it holds, which must reach the worker as it is now."""
         return ()
@@ -78,11 +82,13 @@ class Backend:
         """What pytest puts in a test's id."""
         return self.name
 
-    def ran(self, job: Job, device: str) -> Ran:
+    def ran(self, job: Job) -> Ran:
         placement = job.placement
         if placement.precision == "fp64" and not (self.built_in and self.name == "reference"):
             raise Unsupported("only the reference computes in fp64")
-        return Ran(self.name, device, placement.pack, placement.precision, placement.rounding)
+        return Ran(
+            self.name, self.device_name(), placement.pack, placement.precision, placement.rounding
+        )
 
 
 def variable_name(*kernels: Any) -> str:

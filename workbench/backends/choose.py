@@ -62,9 +62,14 @@ def devices() -> list[Backend]:
         found += [OpenCL(device=name) for name in all_devices()]
     for engine in (Ncnn(), NcnnVulkan()):
         with suppress(Unsupported, Crashed):
-            call(engine, engine.device_name)
+            device_of(engine)
             found.append(engine)
     return found
+
+
+def device_of(chosen: Backend) -> str:
+    """Raises Unsupported or Crashed."""
+    return call(chosen, chosen.device_name)[0]
 
 
 def execute(chosen: Backend, job: Job, worker: Worker = WORKER) -> Result:

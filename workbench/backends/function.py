@@ -21,7 +21,7 @@ class Function(Backend):
     function: Callable[..., Any]
 
     def execute(self, job: Job) -> Result:
-        ran, case = self.ran(job, "python"), job.case
+        ran, case = self.ran(job), job.case
         lent = case.holding(
             [x.copy() for x in case.inputs], {k: w.copy() for k, w in case.weights.items()}
         )

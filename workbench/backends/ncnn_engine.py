@@ -38,7 +38,7 @@ class Ncnn(Backend):
             raise Unsupported(
                 "in 16 bits, an ncnn network narrows int32 inputs as if they were floats"
             )
-        ran = self.ran(job, self.device_name())
+        ran = self.ran(job)
         weights = encode_weights(case.record.weights(case.params), case.weights)
         net = self.loaded(format_lines(_lines(job)), weights, options, ran.precision)
         names = [f"out{i}" for i in range(len(case.output_shapes))]

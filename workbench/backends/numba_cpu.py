@@ -30,9 +30,12 @@ class Numba(Backend):
     guarded: ClassVar[bool] = True
 
     def execute(self, job: Job) -> Result:
-        ran, run = self.ran(job, device_name()), Run(job, target="numba")
+        ran, run = self.ran(job), Run(job, target="numba")
         run.plan()
         return run.result(ran, sum(self.launch(each, job) for each in run.launches))
+
+    def device_name(self) -> str:
+        return f"{platform.machine()} {_target()[1]}"
 
     def launch(self, launch: Launch, job: Job) -> float:
         arguments = launch_arguments(launch, job)
@@ -84,11 +87,6 @@ def launch_arguments(launch: Launch, job: Job) -> list[Any]:
         operations = _module("operations")
         arguments.append(operations.Operation(operations.OperationType(launch.operation)))
     return [*arguments, launch.scalars]
-
-
-@cache
-def device_name() -> str:
-    return f"{platform.machine()} {_target()[1]}"
 
 
 @cache

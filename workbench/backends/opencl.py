@@ -27,11 +27,14 @@ class OpenCL(Backend):
 
     def execute(self, job: Job) -> Result:
         device = self.opened(job)
-        ran, run = self.ran(job, device.name), Run(job, target=device.target)
+        ran, run = self.ran(job), Run(job, target=device.target)
         run.plan()
         with device.holding(run.buffers) as memory:
             seconds = sum(self.launch(device, each, memory, job) for each in run.launches)
         return run.result(ran, seconds)
+
+    def device_name(self) -> str:
+        return find_device(self.device).name
 
     def opened(self, job: Job) -> Device:
         if job.options.threads != 1:

@@ -27,4 +27,7 @@ class Reference(Backend):
             else np.array(y, layout.dtype)
             for y, layout in zip(values(job.case, emulated), placement.outputs, strict=True)
         )
-        return Result(outputs, self.ran(job, "numpy"), time.perf_counter() - start)
+        return Result(outputs, self.ran(job), time.perf_counter() - start)
+
+    def device_name(self) -> str:
+        return "numpy"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from workbench.backends.base import Backend, Job, Result, variable_name
-from workbench.backends.numba_cpu import COMPILER_OPTIONS, Numba, device_name, launch_arguments
+from workbench.backends.numba_cpu import COMPILER_OPTIONS, Numba, launch_arguments
 from workbench.backends.user_code import pickled
 from workbench.backends.user_kernel import Call, built_in_launches, check_functions, own_arguments
 from workbench.backends.worker import running
@@ -35,7 +35,7 @@ class NumbaKernel(Numba):
         return self.function, self.args, self.weights
 
     def execute(self, job: Job) -> Result:
-        ran, kernel = self.ran(job, device_name()), self._dispatcher()
+        ran, kernel = self.ran(job), self._dispatcher()
         if self.args is not None:
             run, _, arguments = own_arguments(job, self.args, self.weights)
             values = [_raw(each) if isinstance(each, Buffer) else each for each in arguments]

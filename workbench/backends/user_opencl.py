@@ -44,7 +44,7 @@ class OpenCLKernel(OpenCL):
 
     def execute(self, job: Job) -> Result:
         device = self.opened(job)
-        ran, seconds = self.ran(job, device.name), 0.0
+        ran, seconds = self.ran(job), 0.0
         if self.args is not None:
             run, call, arguments = own_arguments(job, self.args, self.weights)
             with device.holding(run.buffers) as memory:

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from workbench.cli import engines, layers, models, start
-from workbench.cli.common import BAD_INPUT, INTERRUPTED
-from workbench.errors import WorkbenchError
+from workbench.cli import audit, compare, models, start, sweep
+from workbench.cli.common import BAD_INPUT, FAILED, INTERRUPTED
+from workbench.errors import KernelError, WorkbenchError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,13 +18,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("kernel-workbench"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (start, layers, engines, models):
+    for module in (start, sweep, compare, audit, models):
         module.add_commands(commands)
     parsed = parser.parse_args(arguments)
     try:
         return parsed.run(parsed)
-    except (WorkbenchError, OSError) as error:
-        print(f"workbench: {error}", file=sys.stderr)
-        return BAD_INPUT
+    except (WorkbenchError, OSError, MemoryError) as error:
+        print(
+            "workbench:", "\n".join([str(error), *getattr(error, "__notes__", ())]), file=sys.stderr
+        )
+        return FAILED if isinstance(error, KernelError) else BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -3,9 +3,12 @@
 import argparse
 import json
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from workbench.views.page import write_page
 
 PASSED, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -24,6 +27,15 @@ def add_command(
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.set_defaults(run=run)
     return parser
+
+
+def add_strict(parser: Any) -> None:
+    parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
+
+
+def add_html(parser: Any, default: str | None = None) -> None:
+    text = "write a report with pictures" + f" (default: {default})" * bool(default)
+    parser.add_argument("--html", type=output_path, default=default, metavar="FILE", help=text)
 
 
 def output_path(text: str) -> Path:
@@ -50,3 +62,8 @@ def _plain(value: Any) -> Any:
         value = value.tolist()
         return _plain(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_report(path: Path, title: str, sections: Any) -> None:
+    write_page(path, title, sections)
+    print(f"Wrote {path}", file=sys.stderr)

@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from workbench.backends.choose import NAMED
-from workbench.cli.common import FAILED, PASSED, add_command, output_path, show
-from workbench.cli.layers import write_report
+from workbench.cli.common import (
+    FAILED,
+    PASSED,
+    add_command,
+    add_html,
+    add_strict,
+    output_path,
+    show,
+    write_report,
+)
 from workbench.errors import require
 from workbench.files.images import IMAGES
 from workbench.files.tensor_file import DTYPES, LAYOUTS, read_tensor
@@ -27,7 +35,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--dumps", help="a folder of a device's blobs, each named after its blob")
     parser.add_argument("--dtype", choices=DTYPES, help="of raw dumps (default: float32)")
     parser.add_argument("--layout", choices=LAYOUTS, default="NCHW", help="of the dumps")
-    parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
+    add_strict(parser)
     parser = _model_command(
         commands,
         "plan",
@@ -69,7 +77,7 @@ def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
     parser.add_argument(
         "--pack", type=int, choices=PACKS, help="default: 1, or ncnn's widest on ncnn"
     )
-    parser.add_argument("--html", type=output_path, help="write a report with pictures")
+    add_html(parser)
     return parser
 
 

@@ -6,11 +6,19 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from workbench.backends.choose import backend
+from workbench.backends.choose import backend, devices
 from workbench.backends.sources import kernel_source
 from workbench.backends.user_numba import numba_kernel
-from workbench.cli.common import FAILED, INTERRUPTED, PASSED, add_command, output_path, show
-from workbench.cli.layers import sweep_data, write_report
+from workbench.cli.common import (
+    FAILED,
+    INTERRUPTED,
+    PASSED,
+    add_command,
+    add_html,
+    show,
+    write_report,
+)
+from workbench.cli.sweep import sweep_data
 from workbench.errors import require
 from workbench.layers.case import case
 from workbench.options import FLOAT_PRECISIONS, PACKS
@@ -23,9 +31,8 @@ _WRONG = f"where(lane_ids(y) == 7, 0.0, {_RIGHT})"
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "demo", _demo, "--html demo.html")
-    parser.add_argument(
-        "--html", type=output_path, default="demo.html", help="the report (default: demo.html)"
-    )
+    add_html(parser, "demo.html")
+    add_command(commands, "devices", _devices, "--json")
     parser = add_command(commands, "notebooks", _notebooks, "my-notebooks")
     parser.add_argument("folder", type=Path, help="where to put them; nothing in it is overwritten")
 
@@ -37,12 +44,8 @@ def _demo(arguments: Namespace) -> int:
     if built_in.unfinished:
         return INTERRUPTED
     source = kernel_source(chosen, "numba").replace(_RIGHT, _WRONG)
-    planted = sweep(
-        chosen,
-        backend(numba_kernel(source), name="planted"),
-        pack=[4, 8],
-        precision=["fp32", "fp16a"],
-    )
+    kernel = backend(numba_kernel(source), name="planted")
+    planted = sweep(chosen, kernel, pack=[4, 8], precision=["fp32", "fp16a"])
     first, second = "The built-in kernels", "The numba kernel, with the weights of lane 7 left out"
     text = "\n\n".join(
         map(str, [f"{first}: {chosen}", built_in, second, planted, *planted.failures[:1]])
@@ -54,6 +57,17 @@ def _demo(arguments: Namespace) -> int:
         [*sweep_sections(built_in, first), *sweep_sections(planted, second)],
     )
     return FAILED if built_in.problem() or not planted.failures else PASSED
+
+
+def _devices(arguments: Namespace) -> int:
+    """List the back ends that can run here."""
+    rows = [{"backend": each.name, "device": getattr(each, "device", None)} for each in devices()]
+    show(
+        arguments,
+        "\n".join(f"{row['backend']:12} {row['device'] or ''}".rstrip() for row in rows),
+        rows,
+    )
+    return PASSED
 
 
 def _notebooks(arguments: Namespace) -> int:

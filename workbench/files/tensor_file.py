@@ -17,6 +17,7 @@ from workbench.files.text_dump import Printed, parse_numbers
 from workbench.options import PACKS
 from workbench.tensors.arrays import MAX_ELEMENTS, Array, Shape, as_array, checked_shape, dtype_name
 from workbench.tensors.convert import LANES
+from workbench.tensors.formats import FORMATS
 from workbench.tensors.layout import CHANNEL_ALIGNMENT, Layout, widened, widest_pack
 
 DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int32", "int64", "float64")
@@ -115,13 +116,13 @@ def read_dump(
     with naming(path):
         if path.suffix.lower() in TEXT:
             printed = parse_numbers(read_text(path, _MAX_TEXT_BYTES))
-            stored = _converted(printed.values, dtype or "float32")
+            stored = _converted(printed, dtype or "float32")
         elif path.suffix.lower() == ".npy":
             stored = _npy(path, dtype)
         else:
             stored = _raw(path, shape and Reading(shape, dtype or "float32", layout, pack), dtype)
         if shape:
-            reading = Reading(shape, stored.dtype.name, layout, pack)
+            reading = Reading(shape, (printed and dtype) or stored.dtype.name, layout, pack)
             _check_fit(reading, stored.size, "values", [reading.dtype])
             if not printed:
                 _check_axes(reading, stored.shape)
@@ -137,7 +138,13 @@ def _shape(shape: Any) -> Shape | None:
     return None if shape is None else checked_shape("shape", shape)
 
 
-def _converted(values: Array, dtype: str) -> Array:
+def _converted(printed: Printed, dtype: str) -> Array:
+    """16-bit floats get their bits back if the digits tell them, and otherwise stay as printed."""
+    values = printed.values
+    if dtype in ("float16", "bfloat16"):
+        size = np.abs(values[values != 0])
+        if (printed.resolution(size) > FORMATS[dtype].ulp(size) / 2).any():
+            dtype = "float32"
     with np.errstate(all="ignore"):
         converted = values.astype(dtype)
     require(

@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench.errors import require
 from workbench.tensors.arrays import Array
+from workbench.tensors.formats import FLOAT16, FLOAT32
 
 _NUMBER = re.compile(
     r"[+-]?(?:(?P<whole>[0-9]*)\.?(?P<part>[0-9]*)(?:e(?P<power>[+-]?[0-9]{1,4}))?|inf|infinity|nan)",
@@ -23,6 +24,8 @@ _OTHER_SEPARATOR = re.compile(r'[0-9]"?[ \t;]+"?[+-]?[0-9]|"[+-]?[0-9]+,[0-9]')
 _ONE_WITH_A_COMMA = re.compile(r"[+-]?[0-9]+(,[0-9]+([eE][+-]?[0-9]+)?)?")
 _EMPTY_FIELD = re.compile(r"(^|[0-9.] *[,;]) *[,;][ ,;]*[+-]?[0-9.]")
 _ACCOUNTING = re.compile(r"\([0-9.]+\)")
+_SAMPLE, _FEWEST_TELLING = 256, 4  # different values
+_PRINTED_DIGITS = range(3, 8)  # float32 results need 8 or 9
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,24 @@ class Printed:
     last_place: int  # the lowest power of ten that any number shows
 
     def resolution(self, values: Array) -> Array:
-        """How far each value may be from the one that was printed."""
+        """How far each value may be from the one that was printed, once it is read into float32."""
         with np.errstate(all="ignore"):
             first = np.floor(np.log10(np.abs(values, dtype=np.float64)))
             place = np.fmax(first - self.digits + 1, self.last_place)
-            return np.where(np.isfinite(values), 10.0**place / 2, 0)
+            return np.where(np.isfinite(values), (10.0**place + FLOAT32.ulp(values)) / 2, 0)
+
+
+def as_printed(values: Array) -> Printed | None:
+    """How the values were printed, if their few digits show that they came through text."""
+    if values.dtype.kind != "f":
+        return None
+    distinct = np.unique(values[np.isfinite(values)])
+    some = distinct[:: distinct.size // _SAMPLE + 1]
+    # Whole numbers, halves and the like are short in binary too, and a kernel may well make them.
+    if np.sum(FLOAT16.round(some) != some) < _FEWEST_TELLING:
+        return None
+    printed = parse_numbers(" ".join(map(str, some)))
+    return printed if printed.digits in _PRINTED_DIGITS else None
 
 
 def parse_numbers(text: str) -> Printed:

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from workbench.backends.base import Backend
-from workbench.errors import KernelError, require
+from workbench.errors import KernelError
 from workbench.layers.case import Case
 from workbench.layers.graph import Node, Outputs
-from workbench.models.steps import emulated, runner, step
+from workbench.models.steps import emulated, nothing_ran, runner, step
 from workbench.models.trace import VERDICTS
 from workbench.options import Options
 from workbench.tensors.formats import FORMATS
@@ -89,11 +89,12 @@ class Kernels(Device):
 
     def notes(self) -> tuple[str, ...]:
         reasons = [reason for reason, _ in self._skips.most_common(3)]
-        require(
-            self._ran,
-            f"{self.name} ran no layer: {'; '.join(reasons) or 'the model has none of ours'}."
-            ' backend="reference" emulates every precision.',
-        )
+        if not self._ran:
+            raise nothing_ran(
+                "skip",
+                f"{self.name} ran no layer: {'; '.join(reasons) or 'the model has none of ours'}."
+                ' backend="reference" emulates every precision.',
+            )
         return (
             (f"{self._skips.total()} skipped and emulated: {'; '.join(reasons)}",)
             if reasons

@@ -15,7 +15,7 @@ from workbench.files.tensor_file import read_dump
 from workbench.files.text_dump import Printed
 from workbench.layers.bounded import Arithmetic, Bounded
 from workbench.layers.case import Case
-from workbench.layers.evaluate import Expectation, expectations
+from workbench.layers.evaluate import Load
 from workbench.layers.graph import INPUT, Graph, Node, Outputs
 from workbench.models import measure
 from workbench.models.devices import Device, Seen, judged
@@ -27,7 +27,7 @@ from workbench.tensors.arrays import Array, Shape
 from workbench.tensors.formats import Format
 from workbench.verify.judge import verdict_on
 from workbench.verify.report import Report
-from workbench.verify.trial import Transform, Trial
+from workbench.verify.trial import Trial
 
 # Without its inputs a layer has no limit. It is a suspect at this many times the emulated error.
 _SUSPECT = 10
@@ -106,8 +106,12 @@ class Dumps(Device):
         case = work.cases[0]
         # A node only ever reshapes its case's outputs.
         actual = tuple(y.reshape(s) for y, s in zip(outputs, case.output_shapes, strict=True))
-        printed = ([self._known[blob] for blob in each] for each in (node.inputs, node.outputs))
-        trial = _Elsewhere(case, for_case(case, options), None, {}, *printed)
+        read, written = (
+            [self._known[blob] for blob in each] for each in (node.inputs, node.outputs)
+        )
+        trial = _Elsewhere(
+            case, for_case(case, options), None, printed_inputs=read, printed=written
+        )
         return replace(verdict_on(trial, actual, {}), case=case, options=trial.options)
 
     def _usual_error(self, node: Node, operands: Outputs, options: Options) -> float:
@@ -184,14 +188,12 @@ class _Elsewhere(Trial):
     """A run whose operands we did not round. The device may have rounded each either way, or not."""
 
     printed_inputs: list[Printed | None] = field(default_factory=list)
-    printed_outputs: list[Printed | None] = field(default_factory=list)
 
     @cached_property
     def case(self) -> Case:
         return self.unrounded
 
-    def expected(self, transform: Transform, case: Case | None = None) -> list[Expectation]:
-        case = case or self.case
+    def loader(self, case: Case) -> Load:
         texts = {
             id(x): printed for x, printed in zip(case.inputs, self.printed_inputs, strict=False)
         }
@@ -204,12 +206,4 @@ class _Elsewhere(Trial):
             doubt = doubt + 2 * printed.resolution(values) if printed else doubt
             return operand.loosened(doubt / 2, doubt) if doubt.any() else operand
 
-        widened = []
-        for each, printed in zip(
-            expectations(case, self.placement, self.arithmetic(transform), load),
-            self.printed_outputs,
-            strict=True,
-        ):
-            doubt = printed.resolution(np.abs(each.value) + each.budget) if printed else 0
-            widened.append(replace(each, budget=each.budget + doubt, limit=each.limit + 2 * doubt))
-        return widened
+        return load

@@ -16,6 +16,7 @@ from workbench.models.steps import EXACT, emulated, step, storage, stored
 from workbench.options import Options
 from workbench.tensors.arrays import Array
 from workbench.tensors.formats import FLOAT16, FORMATS
+from workbench.verify.overview import error_of
 
 
 @dataclass
@@ -55,15 +56,9 @@ def relative(squared: float, total: float) -> float:
 
 
 def difference(expected: Array, actual: Array) -> Array:
-    """Infinite where only one is a number; zero where both are the same infinity, or NaN."""
     if expected.shape != actual.shape:  # a shape that depends on rounded values
         return np.full(expected.shape, np.inf)
-    with np.errstate(all="ignore"):
-        error = np.subtract(actual, expected, dtype=np.float64)
-    if np.isfinite(error).all():
-        return error
-    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    return np.where(same, 0, np.where(np.isfinite(error), error, np.inf))
+    return error_of(expected, actual)
 
 
 def finite(array: Array) -> Array:

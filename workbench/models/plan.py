@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import textwrap
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from workbench.backends.choose import backend as choose
+from workbench.backends.choose import device_of
 from workbench.errors import KernelError, known_names, require
 from workbench.files.paths import as_path
 from workbench.layers.graph import INPUT, Graph
@@ -28,9 +30,10 @@ from workbench.models.steps import (
     operands_of,
     step,
 )
-from workbench.models.trace import percent, preformatted
+from workbench.models.trace import percent
 from workbench.options import Options
 from workbench.progress import progress_bar
+from workbench.verify.report import UNSAVED, preformatted
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -40,6 +43,7 @@ class Plan:
     name: str
     options: Options
     backend: str
+    device: str
     target: float
     keep: tuple[str, ...]
     error: float
@@ -50,13 +54,14 @@ class Plan:
     weight_bytes: int
     weight_bytes_before: int
     runs: int
+    versions: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED)  # from `load`
 
     @property
     def met(self) -> bool:
         return self.error <= self.target
 
     def to_dict(self) -> dict[str, Any]:
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if not each.metadata}
         return {
             "model": values.pop("name"),
             "precision": values.pop("options").precision,
@@ -142,6 +147,7 @@ def plan(
         name=model.name,
         options=settings,
         backend=chosen.name,
+        device=device_of(chosen),
         target=float(target),
         keep=tuple(name for name in work if name in keep),
         error=errors[keep],

@@ -15,13 +15,21 @@ from workbench.backends.choose import call
 from workbench.backends.ncnn_engine import Ncnn
 from workbench.backends.ncnn_wheel import extract
 from workbench.backends.worker import running
-from workbench.errors import Crashed, KernelError, Unsupported, WorkbenchError
+from workbench.errors import Crashed, KernelError, Unsupported
 from workbench.files.ncnn_model import NcnnModel
 from workbench.layers.graph import Graph
 from workbench.models.load import Sample, checked_model, has_several, samples
-from workbench.models.steps import Blobs, advance, masked, model_options, operands_of, runner, step
+from workbench.models.steps import (
+    Blobs,
+    advance,
+    masked,
+    model_options,
+    nothing_ran,
+    operands_of,
+    runner,
+    step,
+)
 from workbench.options import Options
-from workbench.verify.report import Finding, Report
 
 
 def run_model(model: Graph, inputs: Any, backend: Any = "reference", **options: Any) -> Any:
@@ -94,17 +102,14 @@ class Runs:
         try:
             return call(engine, task)[0]
         except Unsupported as reason:
-            raise WorkbenchError(
+            raise nothing_ran(
+                "skip",
                 f"{engine.name} cannot run {model.name} at {self.options.precision}: {reason}."
-                ' backend="reference" emulates every precision.'
+                ' backend="reference" emulates every precision.',
             ) from None
         except Crashed as crash:
-            finding = Finding("crash", f"{engine.name} did not run {model.name}. {crash.cause}")
-            error = KernelError(Report(verdict="crash", findings=(finding,), log=crash.log))
-            error.args = (
-                f"{finding.message}\n{crash.log[:2000]}".strip(),
-            )  # it has no case to show
-            raise error from None
+            message = f"{engine.name} did not run {model.name}. {crash.cause}"
+            raise nothing_ran("crash", message, crash.log) from None
 
 
 def _on_ncnn(

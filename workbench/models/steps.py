@@ -10,7 +10,7 @@ import numpy as np
 from workbench.backends.base import Backend, Job
 from workbench.backends.choose import NAMED, call
 from workbench.backends.ncnn_engine import Ncnn
-from workbench.errors import Crashed, Unsupported, WorkbenchError, require
+from workbench.errors import Crashed, KernelError, Unsupported, require
 from workbench.layers.case import Case
 from workbench.layers.graph import (
     NO_BF16,
@@ -26,6 +26,7 @@ from workbench.options import PACKS, Options, parse_options
 from workbench.tensors.arrays import Array
 from workbench.tensors.formats import BFLOAT16, FLOAT16, FORMATS, Format
 from workbench.verify.check import run
+from workbench.verify.report import Finding, Report
 from workbench.verify.trial import Trial
 
 Runner = Callable[[Case, Options], Outputs]
@@ -35,13 +36,19 @@ REFERENCE = NAMED["reference"]
 EXACT = Options(precision="fp64")
 
 
+def nothing_ran(verdict: str, message: str, log: str = "") -> KernelError:
+    """For a whole model, which has no case for a report to show."""
+    report = Report(verdict=verdict, findings=(Finding(verdict, message),), log=log)
+    return KernelError(report, f"{message}\n{log[:2000]}".strip())
+
+
 def model_options(backend: Backend, keywords: dict[str, Any]) -> Options:
     """As for a case, but real ncnn packs as widely as it can unless told otherwise."""
     if isinstance(backend, Ncnn) and "pack" not in keywords:
         try:
             keywords = {**keywords, "pack": call(backend, backend.widest_pack)[0]}
         except (Unsupported, Crashed) as reason:
-            raise WorkbenchError(f"{backend.name} cannot run here: {reason}") from None
+            raise nothing_ran("skip", f"{backend.name} cannot run here: {reason}") from None
     options = parse_options(keywords)
     require(
         options.precision != "fp16p" or options.pack in PACKS[1:],

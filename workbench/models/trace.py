@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import html
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -17,7 +16,7 @@ from workbench.models.steps import EXACT, advance, operands_of, step
 from workbench.options import Options
 from workbench.tensors.arrays import Array, Shape
 from workbench.tensors.formats import FLOAT16
-from workbench.verify.report import Report
+from workbench.verify.report import UNSAVED, Report, preformatted
 
 FAULTY = ("suspect", "fail", "crash")
 VERDICTS = ("", "skip", "pass", "warn", *FAULTY)  # from best to worst
@@ -97,12 +96,14 @@ class Trace:
     name: str
     options: Options
     backend: str
+    device: str
     rows: tuple[Row, ...]
     output_errors: dict[str, float]
     reports: dict[str, Report] = field(default_factory=dict)  # of the first few faulty layers
     notes: tuple[str, ...] = ()
-    model: Graph | None = field(default=None, metadata={"live": True})
-    inputs: tuple[Sample, ...] | None = field(default=None, metadata={"live": True})
+    versions: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED)  # from `load`
+    model: Graph | None = field(default=None, metadata=UNSAVED)
+    inputs: tuple[Sample, ...] | None = field(default=None, metadata=UNSAVED)
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -164,7 +165,14 @@ class Trace:
             "backend": self.backend,
             **{
                 name: getattr(self, name)
-                for name in ("error", "output_errors", "first_overflow", "first_fault", "notes")
+                for name in (
+                    "device",
+                    "error",
+                    "output_errors",
+                    "first_overflow",
+                    "first_fault",
+                    "notes",
+                )
             },
             "layers": [row.to_dict() for row in self.rows],
         }
@@ -210,10 +218,6 @@ def percent(error: float) -> str:
 
 def times(factor: float) -> str:
     return f"{factor:,.0f}×" if 100 <= factor < 1e9 else f"{factor:.2g}×"
-
-
-def preformatted(result: object) -> str:
-    return f'<pre style="white-space: pre-wrap">{html.escape(str(result))}</pre>'
 
 
 def _share(part: float, other: float) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.choose import backend as choose
+from workbench.backends.choose import device_of
 from workbench.errors import require
 from workbench.layers.graph import INPUT, Graph, Node, Outputs
 from workbench.models import measure
@@ -85,6 +86,7 @@ def trace(
         output_errors={name: measure.relative(*total) for name, total in totals.items()},
         reports=reports,
         notes=device.notes(),
+        device=device_of(chosen) if dumps is None else str(dumps),
         model=model,
         inputs=tuple(fed),
     )
@@ -187,7 +189,7 @@ def _overflow(
 
 
 def _maps(model: Graph, exact: Array, actual: Array) -> Maps:
-    error = np.atleast_1d(model.channels_first(np.abs(measure.difference(exact, actual))))
+    error = np.atleast_1d(model.channels_first(measure.difference(exact, actual)))
     if not error.size:
         error = np.zeros(1)
     error = error.reshape(len(error), -1, error.shape[-1] if error.ndim > 2 else 1)

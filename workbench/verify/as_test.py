@@ -1,10 +1,14 @@
 """A report, written out as a pytest test."""
 
+import ast
 import base64
 import inspect
 import re
+import sys
 import textwrap
 from typing import Any
+
+import numpy as np
 
 from workbench.backends.base import Backend
 from workbench.backends.function import Function
@@ -13,10 +17,11 @@ from workbench.backends.user_numba import NumbaKernel
 from workbench.backends.user_opencl import OpenCLKernel
 from workbench.errors import require
 from workbench.layers.case import Case
-from workbench.layers.literals import literal
+from workbench.layers.literals import keywords, literal
+from workbench.verify.function_source import definition, outside_names
 
 
-def as_test(case: Case, backend: Backend | None, keywords: dict[str, Any], verdict: str) -> str:
+def as_test(case: Case, backend: Backend | None, options: dict[str, Any], verdict: str) -> str:
     require(backend and not backend.is_record, "This report has no kernel to run again.")
     assert backend is not None
     writer = _Writer()
@@ -26,7 +31,7 @@ def as_test(case: Case, backend: Backend | None, keywords: dict[str, Any], verdi
     test = f"""
         def test_{re.sub("[^a-z0-9]+", "_", case.layer.lower())}():
             case = wb.case({", ".join(arguments)})
-            report = wb.check({", ".join(["case", "kernel", *writer.keywords(keywords)])})
+            report = wb.check({", ".join(["case", "kernel", *writer.keywords(options)])})
             assert report.verdict {accepted}, report
     """
     parts = ["\n".join(sorted(writer.imports)), *writer.definitions, f"kernel = {kernel}"]
@@ -37,6 +42,11 @@ class _Writer:
     def __init__(self) -> None:
         self.imports = {"import numpy as np", "import workbench as wb"}
         self.definitions: list[str] = []
+        # What each name in the module stands for. A user's function cannot have those that we use.
+        self.names: dict[str, Any] = {"np": np, "wb": sys.modules["workbench"]}
+        self.names |= dict.fromkeys(
+            ("kernel", "case", "report", "SOURCE", "pickle", "base64"), object()
+        )
 
     def backend(self, backend: Backend) -> str:
         if isinstance(backend, OpenCLKernel):
@@ -58,13 +68,9 @@ class _Writer:
         return f"wb.backend({', '.join([made, *self.keywords(settings)])})"
 
     def keywords(self, given: Any) -> list[str]:
-        return [
-            f"{name}={self.value(value)}"
-            if name.isidentifier()
-            else f"**{{{name!r}: {self.value(value)}}}"
-            for name, value in given.items()
-            if value is not None or name == "memory"
-        ]
+        return keywords(
+            {k: v for k, v in given.items() if v is not None or k == "memory"}, self.value
+        )
 
     def text(self, source: str) -> str:
         lines = "".join(f"    {line!r}\n" for line in source.splitlines(keepends=True))
@@ -72,49 +78,62 @@ class _Writer:
         return "SOURCE"
 
     def value(self, value: Any) -> str:
-        if isinstance(value, tuple) and any(map(callable, value)):
-            return f"({', '.join(map(self.value, value))},)"
-        return self.function(value) if callable(value) else literal(value)
+        if isinstance(value, tuple | list):
+            items = ", ".join(map(self.value, value))
+            return (
+                f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            )
+        if isinstance(value, dict):
+            return (
+                "{" + ", ".join(f"{self.value(k)}: {self.value(v)}" for k, v in value.items()) + "}"
+            )
+        if isinstance(value, np.generic):
+            return f"{literal(np.array(value))}[()]"
+        if isinstance(value, str | bytes | int | float | np.ndarray | None):
+            return literal(value)
+        return self.imported(value) or self.defined(value) or self.pickled(value)
 
-    def function(self, function: Any) -> str:
-        """By import where it can be, so that the test follows the mended code; else by its source."""
-        name, module = getattr(function, "__name__", ""), inspect.getmodule(function)
-        owner = getattr(
-            module, "__name__", "numpy" if type(function).__name__ == "ufunc" else "__main__"
-        )
-        if (
-            owner != "__main__"
-            and getattr(__import__(owner, fromlist=["_"]), name, None) is function
+    def imported(self, value: Any) -> str | None:
+        """Where it can be, so that the test follows the mended code."""
+        name = getattr(value, "__name__", "")
+        owner = "numpy" if isinstance(value, np.ufunc) else getattr(value, "__module__", "__main__")
+        if owner == "__main__" or getattr(sys.modules.get(owner), name, None) is not value:
+            return None
+        self.imports.add(f"import {owner}")
+        return f"{owner}.{name}"
+
+    def defined(self, function: Any) -> str | None:
+        """By its source, after whatever that needs. None if one of its names means something else here."""
+        node = definition(function) if inspect.isfunction(function) else None
+        if node is None or function.__kwdefaults__:
+            return None
+        name, needed = getattr(node, "name", None), outside_names(function)
+        if name and self.names.get(name) is function:
+            return name
+        own = {name: function} if name else {}
+        if any(
+            self.names.get(key, value) is not value
+            for key, value in (*needed.items(), *own.items())
         ):
-            self.imports.add(f"import {owner}")
-            return f"{owner}.{name}"
-        if inspect.isfunction(function) and name.isidentifier() and name not in ("kernel", "case"):
-            used = inspect.getclosurevars(function)
-            if (
-                not used.nonlocals
-                and all(map(inspect.ismodule, used.globals.values()))
-                and (source := _source(function))
-            ):
-                self.imports |= {
-                    f"import {each.__name__} as {alias}" for alias, each in used.globals.items()
-                }
-                self.definitions.append(source)
-                return name
+            return None
+        fresh = {key: value for key, value in needed.items() if key not in self.names | own}
+        self.names |= own
+        for key, value in fresh.items():
+            if key in self.names:  # an earlier one needed it too
+                continue
+            if inspect.ismodule(value):
+                self.imports.add(
+                    f"import {value.__name__} as {key}".removesuffix(f" as {value.__name__}")
+                )
+            elif (spelt := self.value(value)) != key:
+                self.definitions.append(f"{key} = {spelt}")
+            self.names[key] = value
+        node.args.defaults = [ast.Name(self.value(each)) for each in function.__defaults__ or ()]
+        if not name:
+            return ast.unparse(node)
+        self.definitions.append(ast.unparse(node))
+        return name
+
+    def pickled(self, value: Any) -> str:
         self.imports |= {"import base64", "import pickle"}
-        return f"pickle.loads(base64.b64decode({base64.b64encode(pickled(function, function))!r}))"
-
-
-def _source(function: Any) -> str | None:
-    """If it stands alone: no decorator, default, annotation or inner function that needs other names."""
-    code = function.__code__
-    if (
-        function.__defaults__
-        or function.__annotations__
-        or any(map(inspect.iscode, code.co_consts))
-    ):
-        return None
-    try:
-        source = textwrap.dedent(inspect.getsource(function)).strip()
-    except OSError:
-        return None
-    return source if source.startswith("def ") else None
+        return f"pickle.loads(base64.b64decode({base64.b64encode(pickled(value, value))!r}))"

@@ -50,7 +50,7 @@ def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> l
             or probed.get("term")
             or first(position.broadcast, _lane_or_tail, values.scale)
             or probed.get("scale")
-            or first(*map(on_run, (values.rounding, _formula_or_narrow)))
+            or first(*map(on_run, (values.rounding, readings.narrow_storage, _formula_or_narrow)))
             or first(
                 position.body, values.zeros, on_run(readings.permutation), values.slightly_scaled
             )

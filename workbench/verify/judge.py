@@ -1,6 +1,6 @@
 """From graded elements to a verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.backends.function import as_outputs
 from workbench.errors import Unsupported, WorkbenchError
+from workbench.files.text_dump import Printed, as_printed
 from workbench.layers import custom
 from workbench.layers.case import Case, checked_case
 from workbench.options import parse_options
@@ -36,15 +37,31 @@ def judge(
     **options: Any,
 ) -> Report:
     """The verdict on outputs (an array or a tuple) that were computed elsewhere."""
-    trial = Trial(checked_case(case), parse_options(options), None)
+    actual = as_outputs(outputs, len(checked_case(case).output_shapes))
+    printed = list(map(as_printed, actual))
+    trial = Trial(case, parse_options(options), None, printed=printed)
     settings = rule_settings(rule, epsilon)
     try:
-        report = verdict_on(trial, as_outputs(outputs, len(case.output_shapes)), settings)
+        report = verdict_on(trial, actual, settings)
     except Unsupported as reason:
         raise WorkbenchError(
             f"precision={trial.options.precision!r} cannot be judged: {reason}."
         ) from None
-    return replace(report, case=case, options=trial.options, settings=settings)
+    notes = (*report.notes, *(() if settings else _origin(report, printed)))
+    return replace(report, case=case, options=trial.options, settings=settings, notes=notes)
+
+
+def _origin(report: Report, printed: Sequence[Printed | None]) -> Iterator[str]:
+    """What the values themselves say of how they got here."""
+    for tensors, text in zip(report.tensors, printed, strict=False):
+        if text:
+            yield (
+                f"The values have at most {text.digits} digits, as if printed, and the allowance includes"
+                ' what that loses. Raw bytes, or "%.9g", lose nothing.'
+            )
+        elif report.failed and (format := readings.narrower_format(tensors.actual, tensors.dtype)):
+            precision = "fp16s" if format == FLOAT16 else "bf16s"
+            yield f'Every value fits {format.name}. If the device stores that, say precision="{precision}".'
 
 
 def verdict_on(

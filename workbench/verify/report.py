@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -19,6 +20,7 @@ from workbench.tensors.arrays import Array
 from workbench.verify.overview import Overview, Tensors, summarize
 
 VERDICTS = ("skip", "pass", "warn", "fail", "crash")  # from best to worst
+UNSAVED = {"saved": False}  # the metadata of a field that `save` leaves out
 _LOG_LINES = 30
 
 
@@ -55,6 +57,7 @@ class Report:
     notes: tuple[str, ...] = ()
     log: str = ""
     seconds: float | None = None
+    versions: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED)  # from `load`
 
     @property
     def expected(self) -> tuple[Array, ...]:
@@ -92,6 +95,10 @@ class Report:
 
     def without_tensors(self) -> Report:
         return replace(self, tensors=(), kept=self.overviews)
+
+    @property
+    def backend_name(self) -> str:
+        return self.backend.name if self.backend else "outputs"
 
     @property
     def subject(self) -> str:
@@ -153,8 +160,12 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
+        return preformatted(self)
 
 
 def worst_verdict(verdicts: Any) -> str:
     return max(verdicts, key=VERDICTS.index, default="skip")
+
+
+def preformatted(result: object) -> str:
+    return f'<pre style="white-space: pre-wrap">{html.escape(str(result))}</pre>'

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import html
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from workbench.errors import require
 from workbench.options import Options
+from workbench.verify.changes import Changes, changes
 from workbench.verify.dependence import dependence
-from workbench.verify.report import VERDICTS, Report, worst_verdict
+from workbench.verify.report import UNSAVED, VERDICTS, Report, worst_verdict
 
 _SHOWN = 3  # reports in a failure message
 VERDICT_COLOURS = {
@@ -30,6 +31,7 @@ class Sweep(Sequence[Report]):
 
     reports: tuple[Report, ...]
     unfinished: int = 0
+    versions: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED)  # from `load`
 
     def __getitem__(self, index: Any) -> Any:
         return self.reports[index]
@@ -71,11 +73,7 @@ class Sweep(Sequence[Report]):
     def diff(self, other: Sweep) -> Changes:
         """The cells whose verdict is different in `other`, or that only one of the two has."""
         require(isinstance(other, Sweep), f"other={other!r} must be a sweep.")
-        # Two sweeps of one back end each are compared whatever the back ends are called.
-        by_name = any(len({backend_name(r) for r in each}) > 1 for each in (self, other))
-        before, after = (_by_cell(each, by_name) for each in (self, other))
-        pairs = (Change(before.get(cell), after.get(cell)) for cell in before | after)
-        return Changes(each for each in pairs if len(set(each.verdicts)) == 2)
+        return changes(self, other)
 
     def grid(self) -> dict[tuple[str, int], dict[str, list[Report]]]:
         """The reports by (back end, pack), and then by precision."""
@@ -133,30 +131,6 @@ class Sweep(Sequence[Report]):
         return f"<table><tr>{head}</tr>{body}</table><p>{remarks}</p>"
 
 
-@dataclass(frozen=True)
-class Change:
-    before: Report | None
-    after: Report | None
-
-    @property
-    def verdicts(self) -> tuple[str, ...]:
-        return tuple(each.verdict if each else "absent" for each in (self.before, self.after))
-
-    def __repr__(self) -> str:
-        report = self.after or self.before
-        assert report is not None
-        return f"{' -> '.join(self.verdicts)}  {report.subject}"
-
-
-class Changes(list[Change]):
-    def __repr__(self) -> str:
-        return "\n".join(map(repr, self)) or "No verdict changed."
-
-
-def backend_name(report: Report) -> str:
-    return report.backend.name if report.backend else "outputs"
-
-
 def cell_text(reports: Sequence[Report]) -> str:
     """The worst verdict, and how many of several failed."""
     failed = sum(each.failed for each in reports)
@@ -171,7 +145,7 @@ def as_row(report: Report) -> dict[str, Any]:
     return {
         "layer": case and case.layer,
         "case": case and repr(case),
-        "backend": backend_name(report),
+        "backend": report.backend_name,
         **{name: getattr(report.options, name) for name in vars(Options())},
         "verdict": report.verdict,
         "kind": first and first.kind,
@@ -193,18 +167,8 @@ def _backend_labels(sweep: Sweep) -> dict[int, str]:
     backends = list({id(report.backend): report for report in sweep}.values())
     labels = {}
     for report in backends:
-        name = backend_name(report)
-        namesakes = list(dict.fromkeys(r.backend for r in backends if backend_name(r) == name))
+        name = report.backend_name
+        namesakes = list(dict.fromkeys(r.backend for r in backends if r.backend_name == name))
         detail = getattr(report.backend, "device", None) or namesakes.index(report.backend) + 1
         labels[id(report.backend)] = f"{name} ({detail})" if len(namesakes) > 1 else name
     return labels
-
-
-def _by_cell(sweep: Sweep, by_name: bool) -> dict[Any, Report]:
-    seen: Counter[Any] = Counter()
-    cells = {}
-    for report in sweep:
-        key = repr(report.case), by_name and backend_name(report), report.options
-        seen[key] += 1
-        cells[key, seen[key]] = report
-    return cells

@@ -1,5 +1,6 @@
 """Other harnesses' own tests, for comparison with ours. An unexpected NaN fails under each."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -121,7 +122,12 @@ def shape_finding(expected: Any, actual: Any) -> Finding | None:
         return Finding("shape", f"expected {len(expected)} output(s), but got {len(actual)}.")
     for index, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
         if wanted != got:
-            return Finding("shape", f"output {index} has shape {got}, but must have {wanted}.")
+            hint = " Their sizes agree: reshape it, if its order does too." * (
+                math.prod(got) == math.prod(wanted)
+            )
+            return Finding(
+                "shape", f"output {index} has shape {got}, but must have {wanted}.{hint}"
+            )
     return None
 
 

@@ -1,7 +1,7 @@
 """One case under one set of options, and the references that a sweep's cells can share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -10,9 +10,10 @@ import numpy as np
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.choose import execute
 from workbench.backends.worker import WORKER, Worker
-from workbench.layers.bounded import Arithmetic
+from workbench.files.text_dump import Printed
+from workbench.layers.bounded import Arithmetic, Bounded
 from workbench.layers.case import Case
-from workbench.layers.evaluate import Expectation, expectations, values
+from workbench.layers.evaluate import Expectation, Load, expectations, values
 from workbench.layers.placement import Placement, place, quantized, rounded
 from workbench.options import Options
 from workbench.tensors.arrays import Array, relative_l2
@@ -33,6 +34,7 @@ class Trial:
     backend: Backend | None
     shared: dict[Any, Any] = field(default_factory=dict)
     worker: Worker = field(default=WORKER, kw_only=True)
+    printed: Sequence[Printed | None] = field(default=(), kw_only=True)  # how each output was
 
     def cached(self, key: Any, make: Callable[[], Cached]) -> Cached:
         key = (self.options.precision == "int8", key)
@@ -74,9 +76,21 @@ class Trial:
     def expected(self, transform: Transform, case: Case | None = None) -> list[Expectation]:
         arithmetic = self.arithmetic(transform)
         if case is not None:
-            return expectations(case, self.placement, arithmetic)
+            return self.expectations(case, arithmetic)
         key = (self.placement.formats, arithmetic)
-        return self.cached(key, lambda: expectations(self.case, self.placement, arithmetic))
+        return self.cached(key, lambda: self.expectations(self.case, arithmetic))
+
+    def expectations(self, case: Case, arithmetic: Arithmetic) -> list[Expectation]:
+        expected = expectations(case, self.placement, arithmetic, self.loader(case))
+        for i, printed in enumerate(self.printed):
+            if printed:
+                e = expected[i]
+                lost = printed.resolution(np.abs(e.value) + e.budget)
+                expected[i] = replace(e, budget=e.budget + lost, limit=e.limit + 2 * lost)
+        return expected
+
+    def loader(self, case: Case) -> Load:
+        return Bounded.loaded
 
     def evidence(
         self,

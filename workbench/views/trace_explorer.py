@@ -6,7 +6,8 @@ from typing import Any
 import ipywidgets as widgets
 from ipyevents import Event
 
-from workbench.models.trace import Row, Trace, preformatted, times
+from workbench.models.trace import Row, Trace, times
+from workbench.verify.report import preformatted
 from workbench.views.report_view import LABELLED, Controls
 from workbench.views.trace import ERRORS, TracePanels, layer_figure, row_text
 

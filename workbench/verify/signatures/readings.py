@@ -10,7 +10,7 @@ from workbench.layers.case import Case
 from workbench.layers.evaluate import expectations, values
 from workbench.tensors.arrays import Array
 from workbench.tensors.convert import LANES
-from workbench.tensors.formats import BFLOAT16, FLOAT16, FLOAT32
+from workbench.tensors.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, Format
 from workbench.tensors.layout import Layout
 from workbench.verify.evidence import Evidence
 from workbench.verify.overview import error_of
@@ -18,6 +18,7 @@ from workbench.verify.report import Finding
 
 _LARGEST = 1 << 20  # elements; each reading of an input costs a run of the reference
 _FEWEST = 4
+_FEW_ULPS = 4  # of the largest output: the inputs were probably rounded as coarsely
 Readings = Iterator[tuple[str, Array]]
 
 
@@ -68,6 +69,28 @@ def bias(evidence: Evidence, bad: Array) -> Finding | None:
                     "term", f"the bias {how}: the output is right for {name} × {factor}."
                 )
     return None
+
+
+def narrower_format(actual: Array, stored_as: str) -> Format | None:
+    """A format that is coarser than the storage, and holds all the values."""
+    distinct = np.unique(actual[np.isfinite(actual)])
+    if stored_as not in FORMATS or np.sum(distinct != np.rint(distinct)) < _FEWEST:
+        return None
+    coarser = (each for each in (BFLOAT16, FLOAT16) if each.epsilon > FORMATS[stored_as].epsilon)
+    return next((each for each in coarser if (each.round(distinct) == distinct).all()), None)
+
+
+def narrow_storage(evidence: Evidence, bad: Array) -> Finding | None:
+    format = narrower_format(evidence.actual, evidence.layout.dtype)
+    if not format or not evidence.error.max() <= _FEW_ULPS * format.ulp(
+        np.abs(evidence.expected).max()
+    ):
+        return None
+    return Finding(
+        "rounding",
+        f"every result is a {format.name} value, and about as near as that format allows. A store or"
+        " a cast is narrower than the precision says.",
+    )
 
 
 def narrow_arithmetic(evidence: Evidence, bad: Array) -> Finding | None:

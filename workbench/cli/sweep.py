@@ -1,50 +1,32 @@
-"""The subcommands that check layers."""
+"""The subcommand that sweeps a layer."""
 
-import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
-from workbench.backends.choose import NAMED, backend, devices
-from workbench.cli.common import FAILED, INTERRUPTED, PASSED, add_command, output_path, show
+from workbench.backends.choose import NAMED, backend
+from workbench.cli.common import (
+    FAILED,
+    INTERRUPTED,
+    PASSED,
+    add_command,
+    add_html,
+    add_strict,
+    show,
+    write_report,
+)
 from workbench.errors import require
 from workbench.files.ncnn_param import case_from_param
-from workbench.files.tensor_file import read_tensor
 from workbench.layers.case import Case, case, cases
 from workbench.layers.data import GENERATORS
 from workbench.layers.text import parse_params, parse_shapes
 from workbench.options import FLOAT_PRECISIONS, PACKS, PRECISIONS
 from workbench.verify.results import Sweep, as_row
-from workbench.verify.rules import RULES, compare
+from workbench.verify.rules import RULES
 from workbench.verify.sweep import DEFAULT_BACKENDS, sweep
-from workbench.views.page import report_section, sweep_sections, write_page
+from workbench.views.page import sweep_sections
 
 
 def add_commands(commands: Any) -> None:
-    add_command(commands, "devices", _devices, "--json")
-    parser = add_command(
-        commands, "compare", _compare, "expected.npy phone.bin --dtype float16 --layout NC4HW4"
-    )
-    for name in ("expected", "actual"):
-        parser.add_argument(
-            name, type=Path, help="a .npy file, printed numbers (.txt, .csv) or raw bytes"
-        )
-    parser.add_argument("--shape", help="the unpacked shape, where the files do not give it")
-    parser.add_argument(
-        "--dtype", help="how ACTUAL is stored: float32, float16, bfloat16, int8, ..."
-    )
-    parser.add_argument(
-        "--layout", default="NCHW", help="of ACTUAL: NCHW (default), NHWC, NC4HW4, ..., or ncnn"
-    )
-    parser.add_argument(
-        "--pack", type=int, choices=PACKS, default=1, help="of ACTUAL, with --layout ncnn"
-    )
-    parser.add_argument(
-        "--rule", choices=RULES, default="ncnn", help="whose test to apply (default: ncnn)"
-    )
-    parser.add_argument("--epsilon", type=float, help="default: the rule's own")
-    parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
-    parser.add_argument("--html", type=output_path, help="write a report with a heatmap")
     parser = add_command(
         commands, "sweep", _sweep, "Convolution --shape 16,9,7 --params 'num_output=24, kernel_w=3'"
     )
@@ -89,43 +71,8 @@ def add_commands(commands: Any) -> None:
         "--threads", nargs="+", type=int, default=[1], help="thread counts (default: 1)"
     )
     parser.add_argument("--rule", choices=RULES, help="judge by that harness's epsilon instead")
-    parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
-    parser.add_argument("--html", type=output_path, help="write a report with heatmaps")
-
-
-def _devices(arguments: Namespace) -> int:
-    """List the back ends that can run here."""
-    rows = [{"backend": each.name, "device": getattr(each, "device", None)} for each in devices()]
-    show(
-        arguments,
-        "\n".join(f"{row['backend']:12} {row['device'] or ''}".rstrip() for row in rows),
-        rows,
-    )
-    return PASSED
-
-
-def _compare(arguments: Namespace) -> int:
-    """Compare two tensor dumps under another harness's rule."""
-    expected = read_tensor(
-        arguments.expected, next(iter(parse_shapes(arguments.shape or "")), None)
-    )
-    actual = read_tensor(
-        arguments.actual, expected.shape, arguments.dtype, arguments.layout, pack=arguments.pack
-    )
-    report = compare(expected, actual, rule=arguments.rule, epsilon=arguments.epsilon)
-    data = {
-        "verdict": report.verdict,
-        "findings": list(map(str, report.findings)),
-        "error": report.relative_error,
-    }
-    show(
-        arguments,
-        "\n  ".join([report.verdict.upper(), report.summary, *map(str, report.findings)]),
-        data,
-    )
-    if arguments.html:
-        write_report(arguments.html, "Comparison", [report_section(report)])
-    return FAILED if report.failed or (arguments.strict and report.verdict == "warn") else PASSED
+    add_strict(parser)
+    add_html(parser)
 
 
 def _sweep(arguments: Namespace) -> int:
@@ -164,8 +111,3 @@ def sweep_data(result: Sweep) -> dict[str, Any]:
         "dependence": result.dependence,
         "cells": list(map(as_row, result)),
     }
-
-
-def write_report(path: Path, title: str, sections: Any) -> None:
-    write_page(path, title, sections)
-    print(f"Wrote {path}", file=sys.stderr)

@@ -5,8 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.backends.choose import NAMED, backend
-from workbench.cli.common import FAILED, PASSED, add_command, output_path, show
-from workbench.cli.layers import write_report
+from workbench.cli.common import (
+    FAILED,
+    PASSED,
+    add_command,
+    add_html,
+    add_strict,
+    show,
+    write_report,
+)
 from workbench.errors import whole_number
 from workbench.layers.registry import layer_names, record
 from workbench.verify.audit import Audit, audit
@@ -28,10 +35,8 @@ def add_commands(commands: Any) -> None:
         metavar="N",
         help="random cases for each layer, besides its samples (default: 30)",
     )
-    parser.add_argument("--strict", action="store_true", help="count a warning as a failure")
-    parser.add_argument(
-        "--html", type=output_path, default="audit.html", help="the report (default: audit.html)"
-    )
+    add_strict(parser)
+    add_html(parser, "audit.html")
 
 
 def _audit(arguments: Namespace) -> int:

@@ -1,0 +1,48 @@
+"""Outputs that came from a device, as people really bring them."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+
+CASES = [wb.case("ReLU", (8, 40, 50), slope=0.1), wb.case("Softmax", (1000,), data="normal")]
+
+
+def through_text(y, form, tmp_path, **reading):
+    np.savetxt(tmp_path / "dump.txt", y.ravel(), form)
+    return wb.read_tensor(tmp_path / "dump.txt", y.shape, **reading)
+
+
+@pytest.mark.parametrize("form", ["%f", "%.5f", "%g", "%.3e", "%.9g"])
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("fp32", None), ("fp16s", None), ("fp16s", "float16")]
+)
+@pytest.mark.parametrize("case", CASES)
+def test_printing_is_no_fault_and_hides_none(case, precision, dtype, form, tmp_path):
+    (y,) = wb.run(case, "reference", precision=precision)
+    report = wb.judge(case, through_text(y, form, tmp_path, dtype=dtype), precision=precision)
+    assert report.verdict == "pass", report
+    y.flat[y.argmax()] *= 1.05
+    assert wb.judge(case, through_text(y, form, tmp_path, dtype=dtype), precision=precision).failed
+
+
+def test_the_report_says_that_digits_were_lost(tmp_path):
+    (y,) = wb.run(CASES[0], "reference")
+    assert "at most 7 digits" in str(wb.judge(CASES[0], through_text(y, "%f", tmp_path)))
+    assert "digits" not in str(wb.judge(CASES[0], y))
+
+
+@pytest.mark.parametrize("wrong", [np.zeros_like, np.rint, lambda y: np.full_like(y, 0.001)])
+def test_a_fault_that_gives_short_numbers_is_not_taken_for_printing(wrong):
+    for case in CASES:
+        assert wb.judge(case, wrong(wb.run(case, "reference")[0])).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("ran", "said"), [("fp16s", "fp32"), ("bf16s", "fp32"), ("bf16s", "fp16s")]
+)
+def test_a_forgotten_precision_is_pointed_out(ran, said):
+    case = wb.case("TanH", (8, 9, 7))
+    report = wb.judge(case, wb.run(case, "reference", precision=ran), precision=said)
+    assert (report.verdict, report.findings[0].kind) == ("fail", "rounding")
+    assert f'say precision="{ran}"' in str(report)
