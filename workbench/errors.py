@@ -1,13 +1,24 @@
 """The exceptions, and the checks that word them."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+from workbench.user_code import is_users
+
 
 class WorkbenchError(Exception):
     """A mistake in a call or a file. The message names it and says what would be accepted."""
+
+    def _render_traceback_(self) -> list[str]:
+        """In IPython: the user's own lines and the message, without our frames between them."""
+        frames = traceback.extract_tb(self.__traceback__)
+        frames += traceback.extract_tb(getattr(self.__cause__, "__traceback__", None))
+        lines = traceback.format_list([each for each in frames if is_users(each.filename)])
+        message = f"{type(self).__name__}: {self}"
+        return [*(line.rstrip() for line in lines), message, *getattr(self, "__notes__", ())]
 
 
 class KernelError(WorkbenchError):

@@ -233,3 +233,49 @@ def test_an_operators_names_are_its_own(opencl):
     assert wb.check(case, wb.opencl_kernel(source)).verdict == "pass"
     case = wb.case("Mine", (8,), weights={"y": np.ones(8)}, reference=lambda x, y: x * y)
     assert "'y' cannot be a name" in wb.check(case, wb.opencl_kernel(source)).findings[0].message
+
+
+DEPTHWISE = wb.case(
+    "ConvolutionDepthWise", (12, 9, 10), num_output=12, group=12, kernel_w=3, pad_left=1
+)
+FIRST_DRAFT = """
+kernel void depthwise(global const float4 *x, global const float4 *w, global float4 *y, int2 size) {
+    const int i = get_global_id(0), block = get_global_id(1);
+    float4 sum = 0;
+    for (int tap = 0; tap < 9; tap++) {
+        const int2 at = (int2)(i % size.x + tap % 3 - 1, i / size.x + tap / 3 - 1);
+        if (all(at >= 0) && all(at < size))
+            sum += x[(block * size.y + at.y) * size.x + at.x] * w[block * 9 + tap];
+    }
+    y[block * size.x * size.y + i] = sum;
+}"""
+
+
+def drafted(source=FIRST_DRAFT, **keywords):
+    return wb.opencl_kernel(
+        source, args=lambda k: [k.x, k.weights["weight_data"], k.y, (k.x.w, k.x.h)], **keywords
+    )
+
+
+def test_weights_that_were_left_unpacked_are_named_even_beside_another_fault(opencl):
+    for source in (FIRST_DRAFT, FIRST_DRAFT.replace("all(at >= 0)", "at.x > 0 && at.y >= 0")):
+        finding = wb.check(DEPTHWISE, drafted(source), pack=4).findings[0]
+        assert finding.kind == "layout" and "weight_data read as packed by 4" in finding.message
+
+
+def test_a_kernel_is_not_blamed_for_what_it_was_not_written_for(opencl):
+    def packed(k):
+        return k.weights["weight_data"].reshape(-1, 4, 9).transpose(0, 2, 1)
+
+    kernel = drafted(weights=packed, global_size=lambda k: (k.y.size, k.y.c // 4))
+    assert wb.check(DEPTHWISE, kernel, pack=4).verdict == "pass"
+    narrow = wb.check(DEPTHWISE, kernel, pack=4, precision="bf16s")
+    assert narrow.verdict == "skip" and "float4*, but input 0 is bfloat16" in str(narrow)
+    assert "only for pack 4" in str(wb.check(DEPTHWISE, kernel, pack=1))
+
+
+def test_a_mistake_in_a_notebook_shows_the_users_line_and_the_message(capsys):
+    InteractiveShell(user_ns={"wb": wb}).run_cell('wb.case("Relu", (4,))')
+    shown = capsys.readouterr().out
+    assert 'wb.case("Relu", (4,))' in shown and "Did you mean 'ReLU'" in shown
+    assert "registry.py" not in shown

@@ -61,3 +61,26 @@ def test_the_commands_write_json_html_and_a_model(written, x, tmp_path, capsys):
     assert main(["trace", common[0], str(tmp_path / "big.npy"), "--seed", "0"]) == 1
     assert main(["trace", *common[:2]]) == 2
     assert "seed=0" in capsys.readouterr().err
+
+
+def test_a_model_is_never_saved_over_its_own_files(written, tmp_path):
+    model = written("Input x 0 1 x", "Convolution c 1 1 x y 0=8 1=3 6=216")
+    (tmp_path / "net.bin").write_bytes(b"trained")
+    with pytest.raises(wb.WorkbenchError, match="belongs to the model"):
+        wb.save_model(model, tmp_path / "net.param")
+    assert (tmp_path / "net.bin").read_bytes() == b"trained"
+
+
+def test_a_model_on_which_nothing_ran_is_a_failure_and_not_bad_input(written, x, tmp_path, capsys):
+    written("Input x 0 1 x", "ReLU r 1 1 x y")
+    np.save(tmp_path / "x.npy", x)
+    rest = [
+        str(tmp_path / "net.param"),
+        str(tmp_path / "x.npy"),
+        "--backend",
+        "ncnn-vulkan",
+        "--pack",
+        "1",
+    ]
+    assert [main([command, *rest]) for command in ("trace", "plan")] == [1, 1]
+    assert "ncnn" in capsys.readouterr().err

@@ -46,3 +46,24 @@ def test_a_forgotten_precision_is_pointed_out(ran, said):
     report = wb.judge(case, wb.run(case, "reference", precision=ran), precision=said)
     assert (report.verdict, report.findings[0].kind) == ("fail", "rounding")
     assert f'say precision="{ran}"' in str(report)
+
+
+def test_a_remainder_loop_without_its_bias_is_named():
+    case = wb.case("Convolution", (4, 6, 6), num_output=18, kernel_w=3, bias_term=1)
+    (y,) = wb.run(case, "reference")
+    y[16:] -= case.weights["bias_data"][16:, None, None]
+    tail, term = wb.judge(case, y).findings
+    assert (tail.kind, term.message) == ("tail", "in those elements the bias is missing.")
+
+
+def test_the_explorer_judges_the_same_outputs_at_another_precision():
+    case = wb.case("TanH", (8, 9, 7))
+    explorer = wb.explore(wb.judge(case, wb.run(case, "reference", precision="bf16s")))
+    assert explorer.report.verdict == "fail"
+    explorer.precision.value = "bf16s"
+    assert explorer.report.verdict == "pass"
+
+
+def test_a_path_is_not_taken_for_outputs():
+    with pytest.raises(wb.WorkbenchError, match="read_tensor"):
+        wb.judge(CASES[0], "dump.bin")

@@ -135,3 +135,12 @@ def test_a_dask_cluster_loses_nothing_when_a_worker_is_killed(tmp_path):
         sweep = wb.sweep(CASES, kernels, pack=[1, 4], executor=client.get_executor())
     assert killed.exists()
     assert verdicts(sweep) == ["pass", "fail"] * 12
+
+
+def test_a_kernel_that_is_right_in_one_corner_is_said_to_pass_only_there():
+    def narrow_minded(case, options):
+        return wb.run(case, "reference", **vars(options))[0] + (options.changed() != {"pack": 4})
+
+    kernel = wb.backend(narrow_minded, isolate=False)
+    sweep = wb.sweep(wb.case("TanH", (8, 3)), kernel, pack=[1, 4], precision=["fp32", "fp16s"])
+    assert sweep.dependence == "It passes only at pack 4, and only at fp32."

@@ -42,7 +42,9 @@ def test_every_rank_and_metric_draws_with_labels(shape, metric):
     )
     figure = wb.heatmap(report, metric=metric)
     assert figure.png().startswith(b"\x89PNG")
-    assert all(axes.get_xlabel() and axes.get_ylabel() for axes in figure.axes[:4])
+    panels = [axes for axes in figure.axes[:4] if axes.get_visible()]
+    assert len(panels) == 3 + (len(shape) > 1)  # a vector has no planes
+    assert all(axes.get_xlabel() and axes.get_ylabel() for axes in panels)
 
 
 def test_the_heatmap_marks_what_the_finding_names():

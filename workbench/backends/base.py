@@ -73,6 +73,10 @@ class Backend:
         """The user's code that it holds, which must reach the worker as it is now."""
         return ()
 
+    def advice(self, placement: Placement) -> tuple[str, ...]:
+        """For a run that failed: signs that the kernel was not meant for it."""
+        return ()
+
     def source(self) -> str:
         """How a replay line names it."""
         return f'"{self.name}"'

@@ -13,8 +13,8 @@ from workbench.backends.ncnn_engine import Ncnn, NcnnVulkan
 from workbench.backends.numba_cpu import Numba
 from workbench.backends.opencl import OpenCL
 from workbench.backends.opencl_device import all_devices
+from workbench.backends.pickling import pickled
 from workbench.backends.reference import Reference
-from workbench.backends.user_code import pickled
 from workbench.backends.worker import WORKER, Outcome, Worker, guarded_call
 from workbench.errors import Crashed, Unsupported, known_names, one_of, require
 

@@ -145,7 +145,7 @@ class Device:
         if len(arguments) != kernel.num_args:
             raise Crashed(
                 f"{kernel.function_name} takes {kernel.num_args} arguments, but was given"
-                f" {len(arguments)}. Describe your own arguments with args=."
+                f" {len(arguments)}. args= says what to pass, as in args=lambda k: [k.x, k.y, k.x.size]."
             )
         for index, argument in enumerate(arguments):
             try:

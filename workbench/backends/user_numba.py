@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.numba_cpu import COMPILER_OPTIONS, Numba, launch_arguments
-from workbench.backends.user_code import pickled
+from workbench.backends.pickling import pickled
 from workbench.backends.user_kernel import Call, built_in_launches, check_functions, own_arguments
 from workbench.backends.worker import running
 from workbench.errors import Crashed, require
@@ -122,7 +122,7 @@ def _compile(kernel: Any, values: Sequence[Any]) -> None:
     if wanted != len(values):
         raise Crashed(
             f"{kernel.__name__} takes {wanted} arguments, but was given {len(values)}."
-            " Describe your own arguments with args=."
+            " args= says what to pass, as in args=lambda k: [k.x, k.y, k.x.size]."
         )
     try:
         kernel.compile(tuple(map(numba.typeof, values)))

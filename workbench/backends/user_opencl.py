@@ -18,10 +18,13 @@ from workbench.backends.user_kernel import (
     own_arguments,
 )
 from workbench.backends.worker import running
-from workbench.errors import Crashed, require
+from workbench.errors import Crashed, Unsupported, require
+from workbench.layers.placement import Placement
 from workbench.tensors.buffer import Buffer
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_VECTOR_POINTER = re.compile(r"\b(?:float|half)(4|8|16)\s*\*")
+_FLOATS = {"float": "float32", "half": "float16"}
 _KERNEL = re.compile(r"\b(?:__)?kernel\b[^;{]*?\bvoid\s+(\w+)\s*\(")
 
 
@@ -48,10 +51,10 @@ class OpenCLKernel(OpenCL):
         if self.args is not None:
             run, call, arguments = own_arguments(job, self.args, self.weights)
             with device.holding(run.buffers) as memory:
+                kernel = self._built(device, numbered(self.text), call, "-cl-kernel-arg-info")
+                _check_types(kernel, arguments)
                 values = [_argument(each, memory) for each in arguments]
-                seconds = self._enqueue(
-                    device, numbered(self.text), call, values, (call.y.size, call.y.blocks)
-                )
+                seconds = self._enqueue(device, kernel, call, values, (call.y.size, call.y.blocks))
             return run.result(ran, seconds)
         run, call, replaced = built_in_launches(
             job, self.entry or "".join(_names(self.text)[:1]), self.weights
@@ -59,32 +62,35 @@ class OpenCLKernel(OpenCL):
         with device.holding(run.buffers) as memory:
             for launch in run.launches:
                 if launch.kernel == replaced:
-                    source, values = (
-                        program(launch, job, self.text),
-                        launch_arguments(launch, memory),
-                    )
+                    kernel = self._built(device, program(launch, job, self.text), call)
+                    values = launch_arguments(launch, memory)
                     seconds += self._enqueue(
-                        device, source, call, values, launch.work, launch.local
+                        device, kernel, call, values, launch.work, launch.local
                     )
                 else:
                     seconds += self.launch(device, launch, memory, job)
         return run.result(ran, seconds)
 
+    def _built(self, device: Device, source: str, call: Call, *ours: str) -> Any:
+        options = call.evaluated(self.build_options)
+        kernels = device.build(
+            source, (*ours, *([options] if isinstance(options, str) else options))
+        )
+        if self.entry not in kernels and (self.entry or len(kernels) != 1):
+            raise Crashed(
+                f"name={self.entry!r} must be one of the program's kernels: {', '.join(kernels) or 'none'}."
+            )
+        return kernels[self.entry or next(iter(kernels))]
+
     def _enqueue(
         self,
         device: Device,
-        source: str,
+        kernel: Any,
         call: Call,
         values: list[Any],
         work: Any,
         local: Any = None,
     ) -> float:
-        options = call.evaluated(self.build_options)
-        kernels = device.build(source, (options,) if isinstance(options, str) else tuple(options))
-        if self.entry not in kernels and (self.entry or len(kernels) != 1):
-            raise Crashed(
-                f"name={self.entry!r} must be one of the program's kernels: {', '.join(kernels) or 'none'}."
-            )
         sizes = (
             usual if given is None else tuple(map(int, np.atleast_1d(given)))
             for given, usual in (
@@ -93,7 +99,19 @@ class OpenCLKernel(OpenCL):
             )
         )
         with running(self.timeout):
-            return device.enqueue(kernels[self.entry or next(iter(kernels))], values, *sizes)
+            return device.enqueue(kernel, values, *sizes)
+
+    def advice(self, placement: Placement) -> tuple[str, ...]:
+        widths = set(_VECTOR_POINTER.findall(_COMMENT.sub("", self.text)))
+        packs = {str(layout.pack) for layout in (*placement.inputs, *placement.outputs)}
+        if self.args is None or len(widths) != 1 or packs == widths:
+            return ()
+        (width,) = widths
+        return (
+            f"The kernel points to vectors of {width}, but here the tensors are packed by"
+            f" {' and '.join(sorted(packs))}. If it is only for pack {width}, say pack={width},"
+            " pad_channels=True; or call k.skip() in args.",
+        )
 
     def source(self) -> str:
         return variable_name(self)
@@ -135,6 +153,19 @@ def opencl_kernel(
 
 def _names(source: str) -> list[str]:
     return _KERNEL.findall(_COMMENT.sub("", source))
+
+
+def _check_types(kernel: Any, arguments: Sequence[Any]) -> None:
+    """A kernel that declares floats of one size was not written for the other."""
+    for index, each in enumerate(arguments[: kernel.num_args]):
+        if isinstance(each, Buffer) and each.role != "scratch":
+            declared = kernel.get_arg_info(index, pyopencl().kernel_arg_info.TYPE_NAME)
+            wanted = _FLOATS.get(declared.rstrip("0123456789* \0"), each.layout.dtype)
+            if wanted != each.layout.dtype:
+                raise Unsupported(
+                    f"argument {index} of {kernel.function_name} is {declared}, but {each.name}"
+                    f" is {each.layout.dtype}"
+                )
 
 
 def _argument(value: Any, memory: Mapping[Buffer, Any]) -> Any:

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from workbench.backends.user_code import is_ours, is_users
 from workbench.errors import Crashed, Unsupported
+from workbench.user_code import is_ours, is_users
 
 Outcome = TypeVar("Outcome")
 

@@ -64,6 +64,9 @@ class NcnnModel(Graph):
             lines.append(line)
         return format_lines(lines)
 
+    def destinations(self, path: Path) -> list[Path]:
+        return [path, path.with_suffix(".bin")]
+
     def save(self, path: Path, keep: Collection[str]) -> None:
         write_file(path.with_suffix(".bin"), self.data)
         write_file(path, self.param_text(keep).encode())
@@ -106,6 +109,7 @@ def read_ncnn(
     )
     return NcnnModel(
         name=path.name,
+        files=(path.resolve(), source.resolve()),
         nodes=tuple(filled[node.name] for node in wanted),
         inputs=tuple(node.outputs[0] for node in wanted if node.layer == INPUT),
         outputs=tuple(outputs),

@@ -150,6 +150,7 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
     wanted = needed(nodes, [*outputs, *types])
     return OnnxModel(
         name=path.name,
+        files=(path.resolve(),),
         nodes=wanted,
         inputs=tuple(types),
         outputs=tuple(outputs),

@@ -100,6 +100,8 @@ class Graph:
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    files: tuple[Path, ...]  # that it came from, or that go with those
+
     suffix: ClassVar[str]
 
     @cached_property
@@ -134,8 +136,16 @@ class Graph:
         """A blob's shape as (n, c, h, w) or (n, c, d, h, w), for layouts that go by those names."""
         return (1, *shape, 1, 1)[: max(4, len(shape) + 1)]
 
+    def destinations(self, path: Path) -> list[Path]:
+        return [path]
+
     def check_destination(self, path: Path) -> None:
         require(path.suffix == self.suffix, f"{path}: this model is saved as a {self.suffix} file.")
+        for each in self.destinations(path):
+            require(
+                each.resolve() not in self.files,
+                f"{each} belongs to the model that was loaded. Choose another name.",
+            )
 
     def save(self, path: Path, keep: Collection[str]) -> None:
         raise NotImplementedError

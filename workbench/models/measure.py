@@ -12,7 +12,7 @@ from workbench.layers.evaluate import values
 from workbench.layers.graph import Node, Outputs
 from workbench.layers.placement import place, rounded
 from workbench.layers.quantization import LARGEST, quantized_rows
-from workbench.models.steps import EXACT, emulated, step, storage, stored
+from workbench.models.steps import EXACT, Blobs, emulated, step, storage, stored
 from workbench.options import Options
 from workbench.tensors.arrays import Array
 from workbench.tensors.formats import FLOAT16, FORMATS
@@ -53,6 +53,12 @@ def energy(arrays: Outputs) -> float:
 
 def relative(squared: float, total: float) -> float:
     return 0.0 if squared == 0 else math.sqrt(squared / total) if total else math.inf
+
+
+def worst_error(expected: Sequence[Blobs], actual: Sequence[Blobs], names: Sequence[str]) -> float:
+    """The relative L2 error of the worst of these blobs, each over all the samples."""
+    pairs = ([[each[name] for each in side] for side in (expected, actual)] for name in names)
+    return float(np.max([relative(squared_error(a, b), energy(a)) for a, b in pairs]))
 
 
 def difference(expected: Array, actual: Array) -> Array:

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from workbench.backends.choose import backend as choose
 from workbench.backends.choose import device_of
 from workbench.errors import KernelError, known_names, require
@@ -187,12 +185,7 @@ def _error(runs: Runs, keep: frozenset[str], exact: list[Blobs], is_last_resort:
         if is_last_resort or error.report.verdict == "skip":
             raise
         return math.inf
-    pairs = (
-        [[each[name] for each in side] for side in (exact, outputs)] for name in runs.model.outputs
-    )
-    return float(
-        np.max([measure.relative(measure.squared_error(a, b), measure.energy(a)) for a, b in pairs])
-    )
+    return measure.worst_error(exact, outputs, runs.model.outputs)
 
 
 def save_model(model: Graph, path: Any, *, plan: Plan | None = None) -> None:

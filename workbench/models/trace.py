@@ -34,7 +34,7 @@ class Maps:
     shape: Shape  # (channels, rows, columns) before reduction
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Row:
     """One layer. Errors are relative L2 against float64; docs/models.md defines each field."""
 
@@ -55,8 +55,8 @@ class Row:
     verdict: str = ""
     finding: str = ""
     energy: float  # of the exact output: the weight of a sample when errors are pooled
-    own: Maps = field(repr=False)
-    accumulated: Maps = field(repr=False)
+    own: Maps
+    accumulated: Maps
 
     @property
     def weight_share(self) -> float:
@@ -80,6 +80,23 @@ class Row:
     @property
     def worst_channels(self) -> tuple[int, ...]:
         return self.own.worst
+
+    @property
+    def headline(self) -> str:
+        text = (
+            f"{self.layer} {self.name} {self.shape}, {self.precision}: own error {percent(self.own_error)}"
+            f" ({self.weight_share:.0%} from weights), accumulated {percent(self.accumulated_error)}"
+        )
+        return "; ".join(
+            filter(None, [text, self.overflow and f"{self.overflow} overflow", self.verdict])
+        )
+
+    def __repr__(self) -> str:
+        numbers = (
+            f"values from {self.low:.4g} to {self.high:.4g}; headroom {times(self.headroom)};"
+            f" underflow {self.underflow:.2%}; SQNR {self.sqnr:.1f} dB; worst channels {self.worst_channels}"
+        )
+        return "\n  ".join(filter(None, [self.headline, numbers, self.finding]))
 
     def to_dict(self) -> dict[str, Any]:
         stored = [

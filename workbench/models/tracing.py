@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
 from workbench.backends.choose import device_of
-from workbench.errors import require
+from workbench.backends.ncnn_engine import Ncnn
+from workbench.errors import KernelError, require
+from workbench.files.ncnn_model import NcnnModel
 from workbench.layers.graph import INPUT, Graph, Node, Outputs
 from workbench.models import measure
 from workbench.models.devices import Device, Kernels, Seen
 from workbench.models.dumps import Dumps
 from workbench.models.load import Sample, checked_model, samples
+from workbench.models.run import Runs
 from workbench.models.steps import (
     EXACT,
     REFERENCE,
@@ -26,10 +31,11 @@ from workbench.models.steps import (
     step,
     storage,
 )
-from workbench.models.trace import FAULTY, VERDICTS, Maps, Row, Trace
+from workbench.models.trace import FAULTY, VERDICTS, Maps, Row, Trace, percent
 from workbench.options import Options
 from workbench.progress import progress_bar
 from workbench.tensors.arrays import Array
+from workbench.tensors.formats import FLOAT32
 from workbench.verify.report import Report
 
 _REPORTS = 3  # each holds whole tensors
@@ -85,11 +91,24 @@ def trace(
         rows=tuple(rows.values()),
         output_errors={name: measure.relative(*total) for name, total in totals.items()},
         reports=reports,
-        notes=device.notes(),
+        notes=(*device.notes(), *_whole_run(model, fed, chosen, settings)),
         device=device_of(chosen) if dumps is None else str(dumps),
         model=model,
         inputs=tuple(fed),
     )
+
+
+def _whole_run(
+    model: Graph, fed: list[Sample], backend: Backend, options: Options
+) -> Iterator[str]:
+    """A verdict needs every weight rounded. In a network, ncnn keeps some in float32 and loses less."""
+    if isinstance(backend, Ncnn) and isinstance(model, NcnnModel) and storage(options) != FLOAT32:
+        with suppress(KernelError):
+            outputs = Runs(model, fed, backend, options).outputs()
+            error = measure.worst_error(
+                Runs(model, fed, REFERENCE, EXACT).outputs(), outputs, model.outputs
+            )
+            yield f"each layer ran alone, on rounded weights; the whole network is {percent(error)} off"
 
 
 def _walk(

@@ -1,6 +1,7 @@
 """Users' arrays and shapes, checked on the way in."""
 
 import math
+from os import PathLike
 from typing import Any
 
 import ml_dtypes
@@ -17,6 +18,10 @@ MAX_ELEMENTS = 2**30  # kernels index with 32-bit integers
 
 def as_array(argument: str, values: Any) -> Array:
     """An array of real numbers, from an array, nested lists or a PyTorch tensor."""
+    if isinstance(values, str | PathLike):
+        raise WorkbenchError(
+            f"{argument} must be an array, not {values!r:.80}. wb.read_tensor reads one from a file."
+        )
     if hasattr(values, "detach"):
         tensor = values.detach().cpu()
         values = tensor.float() if "bfloat16" in str(tensor.dtype) else tensor

@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.backends.base import Backend
 from workbench.backends.function import Function
-from workbench.backends.user_code import pickled
+from workbench.backends.pickling import pickled
 from workbench.backends.user_numba import NumbaKernel
 from workbench.backends.user_opencl import OpenCLKernel
 from workbench.errors import require

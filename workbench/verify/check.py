@@ -64,6 +64,8 @@ def checked(trial: Trial, settings: dict[str, Any]) -> Report:
         report = _examined(trial, settings)
     except (Unsupported, Crashed) as error:
         report = _not_run(error)
+    if report.failed and trial.backend:
+        report = replace(report, notes=(*report.notes, *trial.backend.advice(trial.placement)))
     return _labelled(report, trial, settings)
 
 

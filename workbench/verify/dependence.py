@@ -6,22 +6,31 @@ from typing import Any
 from workbench.tensors.arrays import axis_names
 from workbench.verify.report import Report
 
+Features = dict[str, Any]
 _MOST_CONDITIONS = 3
 _MOST_VALUES = 4  # a condition that lists more explains nothing
 
 
 def dependence(reports: Sequence[Report]) -> str:
-    """Each condition holds in every failure. They are picked to rule out the most passing cells."""
     failing = [_features(each) for each in reports if each.failed]
     passing = [_features(each) for each in reports if each.verdict in ("pass", "warn")]
     if not failing:
         return ""
     if not passing:
         return "It fails in every cell that ran." if len(failing) > 1 else ""
+    conditions, left = _conditions(failing, passing)
+    if conditions:
+        return f"It fails only {conditions}." + f" {left} cell(s) pass even then." * bool(left)
+    conditions, left = _conditions(passing, failing)
+    if conditions and not left:
+        return f"It passes only {conditions}."
+    return "The failures follow no one option, shape or parameter."
+
+
+def _conditions(cells: list[Features], others: list[Features]) -> tuple[str, int]:
+    """What holds in all of `cells`, picked to rule out the most `others`; and how many of those are left."""
     shared = {
-        name: [each[name] for each in failing]
-        for name in failing[0]
-        if all(name in f for f in failing)
+        name: [each[name] for each in cells] for name in cells[0] if all(name in f for f in cells)
     }
     allowed = {name: list(dict.fromkeys(values)) for name, values in shared.items()}
     allowed = {name: values for name, values in allowed.items() if len(values) <= _MOST_VALUES}
@@ -31,23 +40,20 @@ def dependence(reports: Sequence[Report]) -> str:
     else:
         allowed.pop("on {}", None)
     conditions: list[str] = []
-    while passing and allowed and len(conditions) < _MOST_CONDITIONS:
+    while others and allowed and len(conditions) < _MOST_CONDITIONS:
         left = {
-            name: [p for p in passing if p.get(name) in values] for name, values in allowed.items()
+            name: [p for p in others if p.get(name) in values] for name, values in allowed.items()
         }
         best = min(left, key=lambda name: len(left[name]))
-        if len(left[best]) == len(passing):
+        if len(left[best]) == len(others):
             break
         *most, last = map(str, allowed.pop(best))
         conditions.append(best.format(f"{', '.join(most)} and {last}" if most else last))
-        passing = left[best]
-    if not conditions:
-        return "The failures follow no one option, shape or parameter."
-    rest = f" {len(passing)} cell(s) pass even then." if passing else ""
-    return f"It fails only {', and only '.join(conditions)}.{rest}"
+        others = left[best]
+    return ", and only ".join(conditions), len(others)
 
 
-def _features(report: Report) -> dict[str, Any]:
+def _features(report: Report) -> Features:
     """By the phrase that states each, the likelier causes first."""
     case, options = report.case, vars(report.options).copy()
     assert case is not None

@@ -14,6 +14,11 @@ Signature = Callable[[Evidence, Array], Finding | None]
 
 _CLEARLY = 4  # budgets: once an output has failed, such an error is part of the pattern
 _FROM_PROBES = ("term", "scale")
+# What may be added to a finding of each kind.
+_DETAILS: dict[str, Signature] = {
+    "formula": position.body,
+    **dict.fromkeys(("lane", "tail", "border"), readings.bias_there),
+}
 
 
 def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> list[Finding]:
@@ -55,7 +60,8 @@ def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> l
                 position.body, values.zeros, on_run(readings.permutation), values.slightly_scaled
             )
         )
-        also = position.body(main, bad) if likeliest and likeliest.kind == "formula" else None
+        detail = _DETAILS.get(likeliest.kind) if likeliest else None
+        also = detail(main, bad) if detail else None
     count = f"{bad.sum():,} of {bad.size:,} elements are wrong, in no known pattern."
     mismatch = Finding("mismatch", f"{count}{position.extent(bad)} {main.worst_among(bad)}")
     return list(filter(None, [likeliest or mismatch, also]))

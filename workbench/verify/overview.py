@@ -94,6 +94,11 @@ def as_volume(shape: Shape) -> Shape:
     return shape[0], math.prod(outer), h, w
 
 
+def lane_count(pack: int) -> int:
+    """An unpacked tensor may have come from a kernel that packs, most often by 4."""
+    return max(pack, 4)
+
+
 def grid_columns(shape: Shape) -> int:
     """Depths; or rows where there is no depth; or columns where there are no rows either."""
     _, d, h, w = as_volume(shape)
@@ -112,7 +117,7 @@ def summarize(
     channels = cells[np.arange(c), score[cells].argmax(1)]
     worst = channels[score[channels].argmax()]
     start = (plane[0] * d + plane[1] if plane else worst // (h * w)) * h * w
-    lanes = _pooled(score, _by_lane(channels, tensors.pack), (1, 16))
+    lanes = _pooled(score, _by_lane(channels, lane_count(tensors.pack)), (1, 16))
     order = np.argsort((tensors.expected if tensors.input is None else tensors.input).ravel())
     picks = (
         _pooled(score, cells, _GRID),

@@ -12,7 +12,7 @@ from typing import Any
 
 from workbench.backends.base import Backend
 from workbench.backends.ncnn_engine import Ncnn
-from workbench.backends.user_code import pickled
+from workbench.backends.pickling import pickled
 from workbench.backends.worker import KEEP_WARM, WORKER, Worker, follow_parent
 from workbench.errors import Crashed, WorkbenchError
 from workbench.layers.case import Case

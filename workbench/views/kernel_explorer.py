@@ -14,7 +14,9 @@ from workbench.layers.data import GENERATORS
 from workbench.layers.registry import layer_names
 from workbench.layers.text import params_text, parse_params, parse_shapes, shapes_text
 from workbench.options import FLOAT_PRECISIONS, PACKS, PRECISIONS, Options
+from workbench.progress import progress_bar
 from workbench.verify.check import checked
+from workbench.verify.judge import judge
 from workbench.verify.report import Report
 from workbench.verify.results import VERDICT_COLOURS, Sweep
 from workbench.verify.trial import Trial
@@ -56,12 +58,13 @@ class KernelExplorer(Controls):
             else Report(verdict="skip", backend=(*own, NAMED["numba"])[0])
         )
         self.case: Case = first.case or thing  # type: ignore[assignment]
-        self.options, self.settings = first.options, first.settings
+        self.first, self.options, self.settings = first, first.options, first.settings
         self.given = {(each.case, each.backend, each.options): each for each in given}
         self.fresh: dict[Any, Report] = {}  # of the present case only, so that memory stays level
         self.shared: dict[Any, Any] = {}
         self._build([*own, *(each.backend for each in given), *NAMED.values()], given)
-        with self.updating():
+        # The widget shows only once it is made, and a case's first grid may take twenty builds.
+        with self.updating(), progress_bar(len(self.cells) - 1, "grid") as self.bar:
             self.backend.value, self.pack.value = first.backend, first.options.pack
             self.precision.value, self.variant.value = (
                 first.options.precision,
@@ -81,6 +84,7 @@ class KernelExplorer(Controls):
         variants = dict.fromkeys(map(_variant, given))
         labels = [f"{i}: {c!r} {o.changed() or ''}" for i, (c, o) in enumerate(variants)]
         self.variant = _dropdown("case", list(zip(labels, variants, strict=True)), 980)
+        self.variant.layout.max_width = "98%"
         self.variant.layout.display = None if len(variants) > 1 else "none"
         self.layer = _dropdown(
             "layer", sorted({*layer_names(), *(c.layer for c, _ in variants), self.case.layer}), 230
@@ -106,7 +110,11 @@ class KernelExplorer(Controls):
             ]
         grid = widgets.GridBox(
             labels_and_cells,
-            layout={"grid_template_columns": "repeat(6, 72px)", "justify_items": "center"},
+            layout={
+                "grid_template_columns": "repeat(6, 72px)",
+                "justify_items": "center",
+                "flex": "none",
+            },
         )
         choices = widgets.VBox(
             [
@@ -134,7 +142,8 @@ class KernelExplorer(Controls):
                 self._show()
 
         button = widgets.Button(
-            tooltip=f"pack {pack}, {precision}", layout={"width": "68px", "height": "24px"}
+            tooltip=f"pack {pack}, {precision}",
+            layout={"width": "68px", "margin": "1px", "padding": "0"},
         )
         button.style.text_color = "black"
         button.on_click(clicked)
@@ -170,6 +179,8 @@ class KernelExplorer(Controls):
 
     def _checked(self, key: tuple[Case, Backend | None, Options]) -> Report:
         chosen, backend, options = key
+        if backend is None and chosen is self.first.case and self.first.actual:
+            return judge(chosen, self.first.actual, **self.settings, **vars(options))
         if backend is None:
             return Report(
                 verdict="skip", case=chosen, options=options, summary="Choose a back end."
@@ -194,6 +205,7 @@ class KernelExplorer(Controls):
             if fills and self._key(*cell) not in self.fresh:
                 self.fresh[self._key(*cell)] = self._checked(self._key(*cell)).without_tensors()
                 self._paint(cell, selected)
+                self.bar.update()  # it does nothing once it has closed
 
     def _paint(self, cell: tuple[int, str], selected: tuple[int, str]) -> None:
         key, button = self._key(*cell), self.cells[cell]

@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from workbench.errors import one_of, require
 from workbench.tensors.arrays import Array, axis_names, index_text
-from workbench.verify.overview import Overview, as_volume, grid_columns, summarize
+from workbench.verify.overview import Overview, as_volume, grid_columns, lane_count, summarize
 from workbench.verify.report import Report
 from workbench.views.figures import METRICS, Picture, Scale, special_legend
 
@@ -90,7 +90,8 @@ class Panels:
             for line in textwrap.wrap(str(each), 145, max_lines=2)
         ]
         self.caption.set_text("\n".join(lines))
-        self.overview = overview
+        self.overview, self.shown = overview, {}
+        self.figure.legends[0].set_visible(overview is not None)
         for axes in self.figure.axes:
             axes.set_visible(overview is not None)
             for artist in (*axes.images, *axes.collections, *axes.lines):
@@ -128,7 +129,7 @@ class Panels:
         (c, _, h, w), names = as_volume(shape), axis_names(rank)
         channel, depth = plane_of(overview)
         rows = "channel c" if rank in (3, 4) else f"{names[0]} (packed)"
-        columns = {1: "(no other axis)", 2: "w", 3: "row h"}.get(rank, "depth d")
+        columns = {1: "(a vector has one axis)", 2: "w", 3: "row h"}.get(rank, "depth d")
         self._map(
             self.grid,
             overview.grid,
@@ -145,14 +146,14 @@ class Panels:
         if 1 < overview.pack < c <= overview.pack * _MOST_BOUNDARIES:
             edges = np.arange(overview.pack, c, overview.pack) - 0.5
             self.grid.hlines(edges, -0.5, grid_columns(shape) - 0.5, color="#333333", linewidth=0.8)
-        across, down = (rank - 1 if rank > 1 else None), (rank - 2 if rank > 2 else None)
-        self._map(self.plane, overview.plane, (h, w), scale, marks, down, across)
-        self.plane.set(
-            xlabel="w" if rank > 1 else "(one element)", ylabel="h" if rank > 2 else "(one row)"
-        )
-        self.plane.title.set_text(
-            f"Plane {names[0]}={channel}" + (f" d={depth}" if rank > 3 else "")
-        )
+        # A vector has no planes, so its map takes their room.
+        self.grid.set_position((0.06, 0.085, 0.24 if rank > 1 else 0.55, 0.7))
+        self.grid.tick_params(bottom=rank > 1, labelbottom=rank > 1)
+        self.plane.set_visible(rank > 1)
+        if rank > 1:
+            self._map(self.plane, overview.plane, (h, w), scale, marks, rank - 2 or None, rank - 1)
+            self.plane.set(xlabel="w", ylabel="h" if rank > 2 else "(one row)")
+            self.plane.title.set_text(f"Plane {names[0]}={channel}" + f" d={depth}" * (rank > 3))
 
     def _map(
         self,
@@ -212,7 +213,9 @@ class Panels:
             PolyCollection(bars, facecolors=scale.colours(overview.lanes), **outline)
         )
         outer = axis_names(len(overview.shape))[0]
-        self.lanes.set(xlim=(-0.7, len(bars) - 0.3), xlabel=f"lane ({outer} mod {overview.pack})")
+        self.lanes.set(
+            xlim=(-0.7, len(bars) - 0.3), xlabel=f"lane ({outer} mod {lane_count(overview.pack)})"
+        )
         self.lanes.title.set_text("Worst in each lane")
         points = overview.points
         along = points["input" if overview.has_input else "expected"]

@@ -15,6 +15,7 @@ from workbench.views.figures import METRICS
 from workbench.views.panels import Panels, chosen_overview, plane_of
 
 _HINT = "Point at a map to read an element. Click the left one to open that plane."
+PICTURE = {"width": "100%", "max_width": "1000px", "height": "auto", "margin": "0"}
 LABELLED = {"style": {"description_width": "initial"}}
 
 
@@ -61,13 +62,11 @@ class ReportView(Controls):
             widgets.IntSlider(description=name, continuous_update=False, **LABELLED)
             for name in ("output", "channel", "depth")
         )
-        self.image = widgets.Image(
-            format="png", layout={"width": "100%", "max_width": "1000px", "height": "auto"}
-        )
+        self.image = widgets.Image(format="png", layout=PICTURE)
         self.readout = widgets.Label(_HINT)
         self.text = widgets.HTML()
-        selectors = widgets.HBox([self.metric, self.channel, self.depth, self.output])
-        self.children = [selectors, self.message, self.image, self.readout, self.text]
+        self.selectors = widgets.HBox([self.metric, self.channel, self.depth, self.output])
+        self.children = [self.selectors, self.message, self.image, self.readout, self.text]
         self._pointer = Event(source=self.image, watched_events=["mousemove", "click"], wait=50)
         self._pointer.on_dom_event(self.pointed)
         self.on_change(self._draw, self.metric, self.channel, self.depth)
@@ -88,6 +87,8 @@ class ReportView(Controls):
                 ):
                     slider.max, slider.value = length - 1, place
                     slider.disabled = length == 1 or not (report.tensors or slider is self.output)
+            for part in (self.selectors, self.image, self.readout):
+                part.layout.display = None if overviews else "none"
             self.output.layout.display = None if len(overviews) > 1 else "none"
             self._draw()
 

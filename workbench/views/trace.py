@@ -131,7 +131,7 @@ class TracePanels:
 def layer_figure(row: Row) -> Picture:
     """One layer's own and accumulated error: by channel, channel × row, and the worst channel."""
     figure = Picture(figsize=(10, 5), layout="constrained")
-    _title(figure, row_text(row))
+    _title(figure, row.headline)
     for metric, (bars, overview, plane) in zip(
         ERRORS, figure.subplots(2, 3, width_ratios=(2, 3, 3)), strict=True
     ):
@@ -156,18 +156,6 @@ def layer_figure(row: Row) -> Picture:
         for axis in (bars.yaxis, overview.xaxis, overview.yaxis, plane.xaxis, plane.yaxis):
             axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     return figure
-
-
-def row_text(row: Row) -> str:
-    text = (
-        f"{row.layer} {row.name} {row.shape}, {row.precision}: own error {percent(row.own_error)}"
-        f" ({row.weight_share:.0%} from weights), accumulated {percent(row.accumulated_error)}"
-    )
-    return (
-        text
-        + f"; {row.overflow} overflow" * bool(row.overflow)
-        + f"; {row.verdict}" * bool(row.verdict)
-    )
 
 
 def plan_figure(plan: Plan) -> Picture:

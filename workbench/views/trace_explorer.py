@@ -6,10 +6,10 @@ from typing import Any
 import ipywidgets as widgets
 from ipyevents import Event
 
-from workbench.models.trace import Row, Trace, times
+from workbench.models.trace import Row, Trace
 from workbench.verify.report import preformatted
-from workbench.views.report_view import LABELLED, Controls
-from workbench.views.trace import ERRORS, TracePanels, layer_figure, row_text
+from workbench.views.report_view import LABELLED, PICTURE, Controls
+from workbench.views.trace import ERRORS, TracePanels, layer_figure
 
 _HINT = "Point at a layer to read it. Click to open its channels."
 
@@ -29,8 +29,7 @@ class TraceExplorer(Controls):
             **LABELLED,
         )
         self.metric = widgets.Dropdown(description="heatmap of", options=ERRORS, **LABELLED)
-        size = {"width": "100%", "max_width": "1000px", "height": "auto"}
-        self.image, self.detail = (widgets.Image(format="png", layout=size) for _ in range(2))
+        self.image, self.detail = (widgets.Image(format="png", layout=PICTURE) for _ in range(2))
         self.readout, self.text = widgets.HTML(_HINT), widgets.HTML()
         self.children = [
             widgets.HBox([self.layer, self.metric]),
@@ -57,7 +56,7 @@ class TraceExplorer(Controls):
     def pointed(self, event: dict[str, Any]) -> None:
         index = self.panels.layer_at(event["dataX"], event["dataY"])
         self.readout.value = (
-            _HINT if index is None else html.escape(row_text(self.trace.rows[index]))
+            _HINT if index is None else html.escape(self.trace.rows[index].headline)
         )
         if index is not None and event["type"] == "click":
             self.layer.index = index
@@ -71,10 +70,5 @@ class TraceExplorer(Controls):
         self.detail.value = layer_figure(row).png()
         self.image.value = self.panels.mark(self.layer.index).png()
         self.panels.figure.set_layout_engine("none")  # laid out once, which is most of a drawing
-        numbers = (
-            f"values from {row.low:.4g} to {row.high:.4g}; headroom {times(row.headroom)};"
-            f" underflow {row.underflow:.2%}; SQNR {row.sqnr:.1f} dB; worst channels {row.worst_channels}"
-        )
-        verdict = self.trace.reports.get(row.name) or row.finding
-        text = "\n".join(map(str, filter(None, (row_text(row), numbers, verdict))))
+        text = "\n".join(map(str, filter(None, (row, self.trace.reports.get(row.name)))))
         self.text.value = f'<div style="line-height: 1.35">{preformatted(text)}</div>'

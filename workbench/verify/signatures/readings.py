@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.layers.bounded import Arithmetic
-from workbench.layers.case import Case
 from workbench.layers.evaluate import expectations, values
 from workbench.tensors.arrays import Array
 from workbench.tensors.convert import LANES
@@ -18,6 +17,7 @@ from workbench.verify.report import Finding
 
 _LARGEST = 1 << 20  # elements; each reading of an input costs a run of the reference
 _FEWEST = 4
+_MOST = 0.6
 _FEW_ULPS = 4  # of the largest output: the inputs were probably rounded as coarsely
 Readings = Iterator[tuple[str, Array]]
 
@@ -35,12 +35,20 @@ def layout(evidence: Evidence, bad: Array) -> Finding | None:
         for how, moved in _misplaced(x, evidence.placement.inputs[i], writes=False):
             inputs = [*case.inputs[:i], moved, *case.inputs[i + 1 :]]
             is_usable = x.dtype.kind == "f" or not np.isnan(moved).any()
-            if is_usable and _fits_case(evidence, bad, case.holding(inputs, case.weights)):
+            if is_usable and _fits(
+                evidence, bad, values(case.holding(inputs, case.weights))[evidence.output]
+            ):
                 return Finding("layout", f"the output is right for input {i} {how}.")
     for name, array in case.weights.items():
         for how, moved in _reordered(array):
-            if _fits_case(evidence, bad, case.holding(case.inputs, {**case.weights, name: moved})):
+            candidate = values(case.holding(case.inputs, {**case.weights, name: moved}))[
+                evidence.output
+            ]
+            if _fits(evidence, bad, candidate):
                 return Finding("layout", f"the output is right for {name} {how}.")
+            # A first draft seldom has one fault. Other weights never agree by chance, save at a clamp.
+            if _fits(evidence, bad & _is_rare(evidence.actual), candidate, share=_MOST):
+                return Finding("layout", f"most of the output is right for {name} {how}.")
     return None
 
 
@@ -60,15 +68,26 @@ def permutation(evidence: Evidence, bad: Array) -> Finding | None:
 
 
 def bias(evidence: Evidence, bad: Array) -> Finding | None:
+    for name, how, factor, candidate in _other_biases(evidence):
+        if _fits(evidence, bad, candidate, everywhere=True):
+            return Finding("term", f"the bias {how}: the output is right for {name} × {factor}.")
+    return None
+
+
+def bias_there(evidence: Evidence, bad: Array) -> Finding | None:
+    """What is wrong within a pattern of positions."""
+    for _, how, _, candidate in _other_biases(evidence):
+        if _fits(evidence, bad, np.where(bad, candidate, np.nan)):
+            return Finding("term", f"in those elements the bias {how}.")
+    return None
+
+
+def _other_biases(evidence: Evidence) -> Iterator[tuple[str, str, int, Array]]:
     case = evidence.case
     for name in (name for name in case.weights if "bias" in name or "beta" in name):
         for how, factor in (("is missing", 0), ("is added twice", 2), ("is subtracted", -1)):
             other = case.holding(case.inputs, {**case.weights, name: case.weights[name] * factor})
-            if _fits_case(evidence, bad, other, everywhere=True):
-                return Finding(
-                    "term", f"the bias {how}: the output is right for {name} × {factor}."
-                )
-    return None
+            yield name, how, factor, values(other)[evidence.output]
 
 
 def narrower_format(actual: Array, stored_as: str) -> Format | None:
@@ -150,7 +169,9 @@ def _stops_short(evidence: Evidence, bad: Array) -> bool:
     return bool(bad.sum() >= max(2, 0.9 * missed.sum()) and not (bad & ~missed).any())
 
 
-def _fits(evidence: Evidence, bad: Array, candidate: Array, everywhere: bool = False) -> bool:
+def _fits(
+    evidence: Evidence, bad: Array, candidate: Array, everywhere: bool = False, share: float = 0.95
+) -> bool:
     """The candidate matches where the expected values do not. NaN in it stands for unknown memory."""
     e, known = evidence.expectation, ~np.isnan(candidate)
     finite = np.isfinite(e.budget) & np.isfinite(e.value)
@@ -163,11 +184,12 @@ def _fits(evidence: Evidence, bad: Array, candidate: Array, everywhere: bool = F
         return False
     misses = (np.median(error_of(each, evidence.actual)[telling]) for each in (candidate, e.value))
     is_better = 3 * next(misses) < next(misses)
-    return bool(is_better and matches[telling].mean() > 0.95 and matches[known].mean() > 0.95)
+    return bool(is_better and matches[telling].mean() > share and matches[known].mean() > share)
 
 
-def _fits_case(evidence: Evidence, bad: Array, case: Case, everywhere: bool = False) -> bool:
-    return _fits(evidence, bad, values(case)[evidence.output], everywhere)
+def _is_rare(values: Array) -> Array:
+    _, owner, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts[owner] < _FEWEST).reshape(values.shape)
 
 
 def _misplaced(x: Array, layout: Layout, writes: bool) -> Readings:
@@ -218,6 +240,17 @@ def _reordered(weights: Array) -> Readings:
         weights.reshape(weights.swapaxes(0, 1).shape).swapaxes(0, 1),
     )
     yield "read with inputs and outputs exchanged", weights.swapaxes(0, 1).reshape(shape)
+    for pack in (pack for pack in LANES.values() if len(weights) % pack == 0):
+        packed = weights.reshape(-1, pack, weights[0].size).swapaxes(1, 2)
+        unpacked = weights.reshape(packed.shape).swapaxes(1, 2)
+        yield (
+            f"read as packed by {pack} along its outputs, where it is not",
+            unpacked.reshape(shape),
+        )
+        yield (
+            f"packed by {pack} along its outputs, and read as if it were not",
+            packed.reshape(shape),
+        )
     if taps:
         yield "flipped, as in a true convolution", np.flip(weights, taps)
         yield (

@@ -1,15 +1,12 @@
-"""Which code is the user's, and how it travels to another process."""
+"""How the user's code travels to another process."""
 
-import site
 import sys
-import sysconfig
 import threading
-from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.user_code import is_users
 
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _pickling = threading.RLock()
 
 
@@ -33,11 +30,3 @@ def pickled(task: Any, *functions: Any) -> bytes:
         for module in by_value:
             cloudpickle.unregister_pickle_by_value(module)
         _pickling.release()
-
-
-def is_users(file: Any) -> bool:
-    return isinstance(file, str) and not file.startswith(_INSTALLED) and not is_ours(file)
-
-
-def is_ours(filename: str) -> bool:
-    return Path(filename).is_relative_to(Path(__file__).parents[1])
