@@ -83,7 +83,21 @@ def test_the_limit_of_one_term_admits_the_transform_but_not_half_a_unit(name, pr
         assert report.limit[0].max() < 0.41
 
 
-def test_the_usual_points_of_f43_are_too_coarse_for_bfloat16():
+@pytest.mark.parametrize("channels", [1, 4])
+def test_noise_over_the_limit_is_told_from_a_fault_in_one_element(channels):
+    case, noisy = convolution(channels, (30, 30), num_output=4), winograd.kernel("F(4,3)")
+    assert checked(case, "F(4,3)", "bf16s").verdict == "warn"
+
+    def drops_a_term_once(case, options):
+        y = noisy(case, options)
+        y[2, 9, 9] -= case.weights["weight_data"][2, -1, 1, 1] * case.inputs[0][-1, 9, 9]
+        return y
+
+    kernel = wb.backend(drops_a_term_once, isolate=False)
+    assert wb.check(case, kernel, precision="bf16s").verdict == "fail"
+
+
+def test_one_run_cannot_tell_the_usual_points_of_f43_in_bfloat16_from_a_fault():
     """It loses over half of a lone term, so no limit can admit it and still see a dropped one."""
     report = judged_on_one_tap("F(4,3)", "bf16s", 8)
     assert np.abs(report.actual[0] - report.expected[0]).max() > 0.5

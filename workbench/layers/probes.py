@@ -29,6 +29,8 @@ class Probe:
     bias: bool = False
     signs: tuple[int, ...] = (1,)
     is_divisor: bool = False  # the sum divides the outputs, as in softmax
+    # Where a transform may be in use: a probe with every sum multiplied by a factor.
+    scaled: Callable[[Case, float], Case] | None = None
 
     @property
     def terms(self) -> int:

@@ -24,11 +24,15 @@ _MOST = 0.3  # of a typical output: a kernel that loses more is of no use, whate
 _MOST_IN_FLOAT16 = 0.4  # with float16 arithmetic, F(6, 3) passes 0.3 on a large image
 
 
+def may_apply(windows: Sequence[Window]) -> bool:
+    return any(w.kernel > 1 for w in windows) and all(w.stride == 1 for w in windows)
+
+
 def allowance(padded: Bounded, weights: Array, windows: Sequence[Window], value: Array) -> Array:
     """The extra limit. `weights` is (group, out, in, taps), and `value` the plain result."""
     arithmetic = padded.arithmetic
     taps = weights.shape[-1]
-    if arithmetic.transform == "none" or taps == 1 or any(w.stride > 1 for w in windows):
+    if arithmetic.transform == "none" or not may_apply(windows):
         return np.zeros(())
     from scipy.ndimage import maximum_filter
 

@@ -26,6 +26,8 @@ from workbench.verify.trial import Transform, Trial
 _FEWEST_OUTPUTS = 16  # a smaller layer is probed several times, lest two wrong terms cancel
 _NOISE = 2.0**-12  # of a typical output: more than float32 arithmetic loses, far less than a unit
 _MOSTLY = 0.6
+_TAIL_SHARE, _TAIL_REACH = 0.05, 4  # of the outputs, and in limits: more than this is never noise
+_SCALES = tuple(n / 16 for n in (11, 13, 9, 15, 19, 21, 23, 25))  # every format holds them
 
 
 @dataclass(frozen=True)
@@ -119,14 +121,44 @@ class _Prober:
         """Where halving by `measure` ends, and the first probe on the way that was over its limit."""
         failed = None
         while outcome.worst > 0:
-            if failed is None and (evidence := self.evidence(outcome, transform)).over_limit.any():
-                failed = evidence
+            if failed is None:
+                evidence = self.evidence(outcome, transform)
+                failed = evidence if self.is_fault(evidence) else None
             if len(outcome.terms) == 1:
                 break
             middle = len(outcome.terms) // 2
             halves = (outcome.terms[:middle], outcome.terms[middle:])
             outcome = max((self.attempt(half, outcome.variant) for half in halves), key=measure)
         return outcome, failed
+
+    def is_fault(self, evidence: Evidence) -> bool:
+        """A transform's noise has a long tail. Unlike a fault, it falls elsewhere when the data is scaled."""
+        wrong, scaled = evidence.over_limit, self.probe.scaled
+        may_be_noise = (
+            scaled is not None
+            and evidence.arithmetic.transform == "any"
+            and wrong.mean() < _TAIL_SHARE
+            and (evidence.error[wrong] < _TAIL_REACH * evidence.expectation.limit[wrong]).all()
+        )
+        if scaled is None or not may_be_noise:
+            return bool(wrong.any())
+        is_high = evidence.actual > evidence.expected
+        for factor in _SCALES:
+            if not wrong.any():
+                break
+            case = scaled(evidence.case, factor)
+            again = self.trial.evidence((self.output(case),), "any", case=case)[0]
+            # Half the limit, so that a fault which noise helped over it still counts.
+            is_far = again.error > again.expectation.limit / 2
+            wrong = wrong & is_far & ((again.actual > again.expected) == is_high)
+        return bool(wrong.any())
+
+    def output(self, case: Case) -> Array:
+        result = self.trial.run(case, self.fill)
+        self.has_harmed |= bool(result.damage) or result.dirty_lanes
+        if finding := shape_finding(case.output_shapes, [y.shape for y in result.outputs]):
+            raise _WrongShape(finding)
+        return result.outputs[0]
 
     def attempt(self, terms: range, variant: tuple[int, int]) -> _Outcome:
         def make() -> tuple[Case, Array, float]:
@@ -138,14 +170,9 @@ class _Prober:
 
         is_routine = len(terms) == self.probe.terms
         case, expected, noise = self.trial.cached((terms, variant), make) if is_routine else make()
-        result = self.trial.run(case, self.fill)
-        outputs = result.outputs
-        self.has_harmed |= bool(result.damage) or result.dirty_lanes
-        if finding := shape_finding(case.output_shapes, [y.shape for y in outputs]):
-            raise _WrongShape(finding)
         ulps = 1 if self.trial.placement.rounding == "truncate" else 0.5
         slack = ulps * self.format.ulp(expected) + noise
-        return _Outcome(terms, variant, case, expected, outputs[0], slack)
+        return _Outcome(terms, variant, case, expected, self.output(case), slack)
 
     def evidence(self, outcome: _Outcome, transform: Transform) -> Evidence:
         return self.trial.evidence((outcome.actual,), transform, case=outcome.case)[0]

@@ -193,6 +193,20 @@ def probe(case: Case, arrange: Callable[[Array], Array] = np.asarray) -> Probe |
     return replace(static, make=make)
 
 
+def _direct_probe(case: Case) -> Probe | None:
+    plain = probe(case)
+    may_transform = winograd.may_apply(windows(case.params, case.input_shapes[0]))
+    keeps_scale = case.params.activation_type <= 2  # none, ReLU and leaky ReLU
+    return replace(plain, scaled=_scaled) if plain and may_transform and keeps_scale else plain
+
+
+def _scaled(case: Case, factor: float) -> Case:
+    """The input and the bias, whether that is stored or the third input."""
+    inputs = [x if i == 1 else x * factor for i, x in enumerate(case.inputs)]
+    weights = {name: w * factor if name == "bias_data" else w for name, w in case.weights.items()}
+    return case.holding(inputs, weights)
+
+
 def arity(p: Params) -> int:
     return 2 + p.bias_term if p.get("dynamic_weight") else 1
 
@@ -235,7 +249,7 @@ def _layer(name: str, params: tuple[Param, ...], *samples: Sample) -> Layer:
         shapes=_shapes,
         weights=weight_specs,
         reference=_reference,
-        probe=probe,
+        probe=_direct_probe,
         samples=samples,
         **(int8.HOOKS if int8.TERM in params else {}),
     )
