@@ -10,17 +10,21 @@ from workbench.cli.common import BAD_INPUT, FAILED, INTERRUPTED
 from workbench.errors import KernelError, WorkbenchError
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
         prog="workbench",
         description="Verify neural-network layer kernels: rounding or bug, where, and what to change.",
         epilog="Exit status: 0 passed; 1 a check failed or nothing ran; 2 bad input.",
     )
-    parser.add_argument("--version", action="version", version=version("kernel-workbench"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    top.add_argument("--version", action="version", version=version("kernel-workbench"))
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
     for module in (start, sweep, compare, audit, models):
         module.add_commands(commands)
-    parsed = parser.parse_args(arguments)
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = parser().parse_args(arguments)
     try:
         return parsed.run(parsed)
     except (WorkbenchError, OSError, MemoryError) as error:
