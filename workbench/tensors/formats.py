@@ -78,7 +78,7 @@ def _format(name: str) -> Format:
 
 
 FORMATS = {name: _format(name) for name in ("float16", "bfloat16", "float32", "float64")}
-FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FORMATS.values()
+FLOAT16, BFLOAT16, FLOAT32, _ = FORMATS.values()
 
 
 def round_to(x: Any, format: Any, rounding: str = "nearest") -> Array:

@@ -83,13 +83,9 @@ class Evidence:
         )
 
     def worst_among(self, mask: Array) -> str:
-        return worst_element(self.tensors(), mask)
-
-
-def worst_element(tensors: Tensors, mask: Array) -> str:
-    flat = worst_index(tensors.error, tensors.budget, mask)
-    budget = f"budget {tensors.budget.flat[flat]:.2g}"
-    return element_text(tensors.expected, tensors.actual, flat, budget)
+        budget = self.expectation.budget
+        flat = worst_index(self.error, budget, mask)
+        return element_text(self.expected, self.actual, flat, f"budget {budget.flat[flat]:.2g}")
 
 
 def worst_index(error: Array, budget: Array, mask: Array) -> int:

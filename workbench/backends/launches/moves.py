@@ -41,7 +41,7 @@ def whole(length: int, stride: int) -> Digit:
     return Digit(length, stride, length)
 
 
-def dense_strides(shape: Shape) -> list[int]:
+def _dense_strides(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
@@ -84,7 +84,7 @@ def copy(run: Run, x: Buffer, y: Buffer) -> None:
 
 
 def permute(run: Run, x: Buffer, y: Buffer, axes: Sequence[int]) -> None:
-    shape, strides = x.layout.shape, dense_strides(x.layout.shape)
+    shape, strides = x.layout.shape, _dense_strides(x.layout.shape)
     channel, *position = (whole(shape[axis], strides[axis]) for axis in axes)
     strided_copy(run, x, y, [channel], position)
 
@@ -100,7 +100,7 @@ def window(
 ) -> None:
     """y[i] = x[starts + i], with x seen as `shape`."""
     shape = shape or x.layout.shape
-    channel, *position = map(Digit, y.layout.shape, dense_strides(shape), shape, starts)
+    channel, *position = map(Digit, y.layout.shape, _dense_strides(shape), shape, starts)
     strided_copy(run, x, y, [channel], position, border, fill)
 
 

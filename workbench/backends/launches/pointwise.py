@@ -19,7 +19,7 @@ def unary(run: Run, operation: str, alpha: float = 0.0, beta: float = 0.0) -> No
     run.launch("unary", buffers, operation=operation, alpha=float(alpha), beta=float(beta))
 
 
-def channelwise(run: Run, operation: str, x: Buffer, b: Buffer, c: Buffer, y: Buffer) -> None:
+def _channelwise(run: Run, operation: str, x: Buffer, b: Buffer, c: Buffer, y: Buffer) -> None:
     operands = {
         name: run.packed(each, y.layout.pack) for name, each in (("x", x), ("b", b), ("c", c))
     }
@@ -32,7 +32,7 @@ def _scale(run: Run) -> None:
         run.inputs[1] if len(run.inputs) > 1 else run.weight_or_zeros("scale_data", channels, pack)
     )
     bias = run.weight_or_zeros("bias_data", channels, pack)
-    channelwise(run, "mul_add" if run.p.bias_term else "mul", run.x, scale, bias, run.y)
+    _channelwise(run, "mul_add" if run.p.bias_term else "mul", run.x, scale, bias, run.y)
 
 
 def _weighted(run: Run, operation: str, *operands: Array, dtype: str | None = None) -> None:
@@ -42,7 +42,7 @@ def _weighted(run: Run, operation: str, *operands: Array, dtype: str | None = No
         run.constant("the weights", np.broadcast_to(values, channels), pack, dtype)
         for values in operands
     ]
-    channelwise(run, operation, run.x, buffers[0], buffers[-1], run.y)
+    _channelwise(run, operation, run.x, buffers[0], buffers[-1], run.y)
 
 
 def _batch_norm(run: Run) -> None:

@@ -146,6 +146,9 @@ LAYERS = (
             *(Param(name, id, REST) for name, id in _IDS.items()),
             Param("permute", 3),
             Param("shape_expr", 6, "", kind="text"),
+            # 233 means none: tensors here have no batch.
+            Param("input_batch_axis", 12, 233, choices=(233,)),
+            Param("output_batch_axis", 13, 233, choices=(233,)),
         ),
         arity=_reshape_arity,
         samples=(
