@@ -51,8 +51,11 @@ class OpenCLKernel(OpenCL):
         if self.args is not None:
             run, call, arguments = own_arguments(job, self.args, self.weights)
             with device.holding(run.buffers) as memory:
-                kernel = self._built(device, numbered(self.text), call, "-cl-kernel-arg-info")
-                _check_types(kernel, arguments)
+                try:
+                    kernel = self._built(device, numbered(self.text), call, "-cl-kernel-arg-info")
+                    _check_types(kernel, arguments)
+                except Crashed:  # with that option, NVIDIA cannot build a kernel of no arguments
+                    kernel = self._built(device, numbered(self.text), call)
                 values = [_argument(each, memory) for each in arguments]
                 seconds = self._enqueue(device, kernel, call, values, (call.y.size, call.y.blocks))
             return run.result(ran, seconds)
