@@ -31,7 +31,7 @@ def test_one_bad_element_survives_reduction(written):
 @pytest.mark.parametrize("value", [0, 1e5, np.nan])
 def test_any_values_and_names_can_be_drawn(written, value):
     model = written("Input x 0 1 x", f"ReLU {AWKWARD} 1 1 x y")
-    trace = wb.trace(model, np.full(4, value))
+    trace = wb.trace(model, np.array([value] * 3 + [0]))
     explorer = wb.explore(trace)
     explorer.layer.value = AWKWARD
     assert explorer.row.name == AWKWARD
@@ -84,3 +84,9 @@ def test_a_model_on_which_nothing_ran_is_a_failure_and_not_bad_input(written, x,
     ]
     assert [main([command, *rest]) for command in ("trace", "plan")] == [1, 1]
     assert "ncnn" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("measure", [wb.trace, wb.plan])
+def test_an_input_of_nothing_but_nan_is_not_reported_as_free_of_error(written, measure):
+    with pytest.raises(wb.WorkbenchError, match="all NaN"):
+        measure(written("Input x 0 1 x", "ReLU r 1 1 x y"), np.full(4, np.nan))

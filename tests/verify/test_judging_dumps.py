@@ -28,7 +28,7 @@ def test_printing_is_no_fault_and_hides_none(case, precision, dtype, form, tmp_p
 
 def test_the_report_says_that_digits_were_lost(tmp_path):
     (y,) = wb.run(CASES[0], "reference")
-    assert "at most 7 digits" in str(wb.judge(CASES[0], through_text(y, "%f", tmp_path)))
+    assert "as if printed" in str(wb.judge(CASES[0], through_text(y, "%f", tmp_path)))
     assert "digits" not in str(wb.judge(CASES[0], y))
 
 
@@ -67,3 +67,21 @@ def test_the_explorer_judges_the_same_outputs_at_another_precision():
 def test_a_path_is_not_taken_for_outputs():
     with pytest.raises(wb.WorkbenchError, match="read_tensor"):
         wb.judge(CASES[0], "dump.bin")
+
+
+@pytest.mark.parametrize(
+    ("case", "form"),
+    [
+        (wb.case("ReLU", np.random.default_rng(0).normal(0, 5, (8, 9, 11))), "%f"),
+        (wb.case("ReLU", [0.1234567, 0.7654321, 0.3141593]), "%.5f"),
+        (wb.case("Softmax", (32000,), data="normal"), "%f"),
+        (wb.case("Softmax", (1000,)), "%.4f"),
+        (wb.case("ELU", (8, 9, 11)), "%.8f"),
+        (wb.case("BatchNorm", (8, 9, 11), data="large"), "%.4f"),
+        (wb.case("BatchNorm", (8, 9, 11), data="large"), "%.3e"),
+    ],
+)
+def test_printing_is_recognised_at_any_size_of_value(case, form, tmp_path):
+    (y,) = wb.run(case, "reference")
+    report = wb.judge(case, through_text(y, form, tmp_path))
+    assert report.verdict == "pass", report

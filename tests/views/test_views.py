@@ -128,3 +128,8 @@ def test_pointing_reads_an_element():
     assert "actual 7, budget" in view.readout.value
     view.channel.value, view.depth.value = 2, 0
     assert view.panels.plane.get_title() == "Plane c=2 d=0"
+
+
+def test_a_sweep_without_times_says_so():
+    with pytest.raises(wb.WorkbenchError, match="both a time and an error"):
+        wb.heatmap(wb.sweep(wb.case("ReLU", (4,)), "reference", precision="int8"), metric="time")

@@ -25,7 +25,7 @@ _ONE_WITH_A_COMMA = re.compile(r"[+-]?[0-9]+(,[0-9]+([eE][+-]?[0-9]+)?)?")
 _EMPTY_FIELD = re.compile(r"(^|[0-9.] *[,;]) *[,;][ ,;]*[+-]?[0-9.]")
 _ACCOUNTING = re.compile(r"\([0-9.]+\)")
 _SAMPLE, _FEWEST_TELLING = 256, 4  # different values
-_PRINTED_DIGITS = range(3, 8)  # float32 results need 8 or 9
+_BY_CHANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,14 @@ def as_printed(values: Array) -> Printed | None:
     distinct = np.unique(values[np.isfinite(values)])
     some = distinct[:: distinct.size // _SAMPLE + 1]
     # Whole numbers, halves and the like are short in binary too, and a kernel may well make them.
-    if np.sum(FLOAT16.round(some) != some) < _FEWEST_TELLING:
+    telling = some[(FLOAT16.round(some) != some) & (np.rint(some) != some)]
+    if not telling.size:
         return None
-    printed = parse_numbers(" ".join(map(str, some)))
-    return printed if printed.digits in _PRINTED_DIGITS else None
+    printed = parse_numbers(" ".join(np.format_float_scientific(each, trim="-") for each in some))
+    chance = np.prod(np.minimum(FLOAT32.ulp(telling) / printed.resolution(telling), 1))
+    # A few short numbers may be a faulty kernel's constants.
+    is_telling = telling.size >= _FEWEST_TELLING or printed.digits > _FEWEST_TELLING
+    return printed if is_telling and chance < _BY_CHANCE else None
 
 
 def parse_numbers(text: str) -> Printed:

@@ -36,7 +36,7 @@ class Case:
     # The arguments that made it, so that it can be made again with changes.
     given_inputs: tuple[Shape | Array, ...] = ()
     given: Mapping[str, Any] = field(default_factory=dict)
-    gives_floats: bool = False  # a reference of the user's own does, whatever its inputs are
+    result_types: tuple[str, ...] = ()  # of an operator that only the user's reference describes
 
     def __post_init__(self) -> None:
         def read_only(array: Array) -> Array:
@@ -125,7 +125,7 @@ def case(
     """
     require(isinstance(layer, str), f"layer={layer!r} must be a name, such as 'Convolution'.")
     require(reference is None or callable(reference), f"reference={reference!r} is not a function.")
-    record, gives_floats = _record(layer, reference), False
+    record, result_types = _record(layer, reference), tuple[str, ...]()
     try:
         require(isinstance(weights, Mapping | None), "weights must map names to arrays.")
         sources = tuple(filling.shape_or_array(f"input {i}", x) for i, x in enumerate(inputs))
@@ -154,7 +154,7 @@ def case(
             assert reference is not None
             results = custom.call(reference, p, arrays, filled)
             declared = [y.shape for y in results]
-            gives_floats = any(y.dtype.kind == "f" for y in results)
+            result_types = tuple(custom.result_type(y, element) for y in results)
     except WorkbenchError as error:
         raise WorkbenchError(f"{layer}: {error}") from error.__cause__
     extras = {
@@ -180,7 +180,7 @@ def case(
         reference=reference,
         given_inputs=kept,
         given=given,
-        gives_floats=gives_floats,
+        result_types=result_types,
     )
 
 

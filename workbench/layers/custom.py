@@ -1,9 +1,10 @@
 """A user's own reference. Its allowance is estimated by perturbing its inputs."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from workbench.errors import WorkbenchError, require
 from workbench.layers.bounded import CHEAP, Arithmetic, Bounded
 from workbench.layers.record import Layer, Weight
 from workbench.tensors.arrays import Array, as_array, checked_shape, is_float
+from workbench.tensors.formats import FORMATS
 
 NOTE = "The allowance was estimated by perturbing the inputs of your reference."
-_TRIALS, _POKES = 12, 8
+_DTYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "bool")
+_TRIALS, _EDGE_TRIALS, _POKES = 12, 6, 8
 _NUDGE = 2.0**-22
 _OPERATIONS = 4  # roundings assumed for each output, on top of its sum
 
@@ -24,7 +27,7 @@ RECORD = Layer(
     shapes=lambda p, shapes: [],
     reference=lambda p: [],
     samples=(),
-    dtypes=lambda p: ("float32", "float16", "int8", "uint8", "int16", "int32", "bool"),
+    dtypes=lambda p: _DTYPES,
     in_ncnn=False,
 )
 
@@ -81,13 +84,16 @@ def estimate(
         return [Bounded(value, arithmetic) for value in values]
     rng = np.random.default_rng(0)
     format, staging = arithmetic.format, arithmetic.staging or arithmetic.format
-    trials = [
-        results(lambda x: x * (1 + _NUDGE * rng.standard_normal(x.shape))) for _ in range(_TRIALS)
-    ]
+    trials = [results(partial(_jittered, rng, _NUDGE)) for _ in range(_TRIALS)]
     # Within a few roundings of a step, such as a floor's, either side is right.
+    # Each element goes its own way, and then the other: scaling them all may change nothing.
     edges = [
         results(partial(np.multiply, np.float64(1 + side * format.epsilon))) for side in (-2, 2)
     ]
+    for seed, side in itertools.product(range(_EDGE_TRIALS), (-2, 2)):
+        edges.append(
+            results(partial(_jittered, np.random.default_rng(seed), side * format.epsilon))
+        )
 
     def poked(x: Array) -> Array:
         copy = x.astype(np.float64) if is_float(x) else x.copy()
@@ -108,7 +114,7 @@ def estimate(
     outputs = []
     for i, value in enumerate(values):
         size, count = np.abs(value), terms[i] + _OPERATIONS
-        edge = np.fmax(*(np.abs(each[i] - value) for each in edges))
+        edge = reduce(np.fmax, (np.abs(each[i] - value) for each in edges))
         if not is_float(exact[i]):  # indices, counts and flags do not round
             outputs.append(Bounded(value, arithmetic, np.zeros_like(edge), edge))
             continue
@@ -126,6 +132,19 @@ def estimate(
             Bounded(value, arithmetic, budget, np.where(scale > format.largest, np.inf, limit))
         )
     return outputs
+
+
+def _jittered(rng: np.random.Generator, size: float, x: Array) -> Array:
+    return x * (1 + size * rng.standard_normal(x.shape))
+
+
+def result_type(result: Array, given: str) -> str:
+    """The type of a kernel's output. Integers come back as int64 unless the reference says less."""
+    if is_float(result):
+        return "float32"
+    if result.dtype.name in _DTYPES:
+        return result.dtype.name
+    return "int32" if given in FORMATS or given == "bool" else given
 
 
 def _wide(array: Array) -> Array:

@@ -1,6 +1,7 @@
 """What the options mean for one case: each tensor's pack and format, and the arithmetic."""
 
 from dataclasses import dataclass
+from itertools import repeat
 
 from workbench.errors import Unsupported
 from workbench.layers.case import Case
@@ -68,8 +69,11 @@ def place(case: Case, options: Options) -> Placement:
         layout(shape, case.dtype, input_pack, options.cast_inputs, strides)
         for shape, strides in zip(case.input_shapes, case.strides, strict=True)
     )
-    dtype = "float32" if case.gives_floats else case.record.output_dtype(case.params, case.dtype)
-    outputs = tuple(layout(shape, dtype, options.pack, True, None) for shape in case.output_shapes)
+    dtypes = case.result_types or repeat(case.record.output_dtype(case.params, case.dtype))
+    outputs = tuple(
+        layout(shape, dtype, options.pack, True, None)
+        for shape, dtype in zip(case.output_shapes, dtypes, strict=False)
+    )
     weights = storage(outputs[0].pack)  # they are packed like the output
     used = {each.dtype for each in (*inputs, *outputs)}
     if not used & set(FORMATS):

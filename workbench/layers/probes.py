@@ -1,5 +1,6 @@
 """Probes: the same layer and shapes, on data that cannot round, so that every term shows."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,11 +8,13 @@ import numpy as np
 from numpy.random import Generator
 
 from workbench.layers.case import Case
-from workbench.tensors.arrays import Array, Shape
+from workbench.tensors.arrays import Array, Shape, axis_names
 
 # Sums of this many terms of ±1 stay exact in float16, and nearly all of them in bfloat16.
 EXACT_TERMS = 4096
 _TERMS_UNDER_ACTIVATION = 256
+# Loops go wrong at their ends. A larger part of the middle shows on ordinary data.
+_FIRST_WINNERS, _LAST_WINNERS = 16, 48
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,47 @@ class Probe:
         return int(np.prod(self.shape)) + self.bias
 
 
+@dataclass(frozen=True)
+class Contest:
+    """For a maximum or a minimum, in which only the winner shows.
+
+    `make(winners)` gives a case of one value in each row, of the sign that a wrong start hides. Row
+    r also has a winner at the flat position `winners[r % len(winners)]` of `shape`, if any are given.
+    """
+
+    shape: Shape
+    axes: tuple[str, ...]
+    make: Callable[[Sequence[int]], Case]
+    rows: int
+    positions: Sequence[int]  # those that should win in turn
+
+
+def contest(case: Case, over: Sequence[int], sign: int, has_turns: bool = True) -> Contest:
+    """For a layer that takes the largest (`sign=1`) or smallest input along the axes `over`."""
+    shape, last = case.input_shapes[0], range(-len(over), 0)
+    box = tuple(shape[axis] for axis in over)
+    size = math.prod(box)
+    rows = math.prod(shape) // size
+
+    def make(winners: Sequence[int]) -> Case:
+        x = np.repeat(-8 - np.arange(rows, dtype=np.float32) % 17, size).reshape(rows, size)
+        if winners:
+            x[np.arange(rows), np.resize(winners, rows)] += 4
+        others = [n for axis, n in enumerate(shape) if axis not in over]
+        return case.holding([np.moveaxis(sign * x.reshape(*others, *box), last, over).copy()], {})
+
+    ends = sorted({*range(size)[:_FIRST_WINNERS], *range(size)[-_LAST_WINNERS:]})
+    axes = tuple(f"input {axis_names(len(shape))[axis]}" for axis in over)
+    return Contest(box, axes, make, rows, ends if has_turns else ())
+
+
+def distinct(rng: Generator, shape: Shape) -> Array:
+    """Small whole numbers, none zero, of which 16 in a row all differ: a neighbour's bias shows."""
+    count = math.prod(shape)
+    values = np.tile(np.r_[-8:0, 1:9], (-(-count // 16), 1))
+    return rng.permuted(values, axis=1).ravel()[:count].reshape(shape).astype(np.float32)
+
+
 def units(rng: Generator, shape: Shape) -> Array:
     """Random values of ±1."""
     return rng.integers(0, 2, shape, np.int8).astype(np.float32) * 2 - 1
@@ -53,7 +97,7 @@ def weighted_sum_probe(case: Case, axes: Sequence[str]) -> Probe:
         mask = chosen[: chosen.size - has_bias].reshape(shape[1:])
         weights = {**case.weights, "weight_data": units(rng, shape) * mask * unit + 0}
         if has_bias:
-            weights["bias_data"] = units(rng, shape[:1]) * chosen[-1] * unit + 0
+            weights["bias_data"] = distinct(rng, shape[:1]) * chosen[-1] * unit + 0
         return case.holding([units(rng, x.shape) for x in case.inputs], weights)
 
     width, signs = (_TERMS_UNDER_ACTIVATION, (1, -1)) if activated else (EXACT_TERMS, (1,))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from workbench.layers.bounded import Bounded
     from workbench.layers.case import Case
     from workbench.layers.placement import Placement
-    from workbench.layers.probes import Probe
+    from workbench.layers.probes import Contest, Probe
 
 
 class Params(Mapping[str, Any]):
@@ -130,7 +130,7 @@ class Layer:
     dtypes: Callable[[Params], Sequence[str]] = lambda p: ("float32",)
     output_dtype: Callable[[Params, str], str] = lambda p, dtype: dtype
     domain: Callable[[Params, int], Domain] = lambda p, index: Domain()
-    probe: Callable[[Case], Probe | None] = lambda case: None
+    probe: Callable[[Case], Probe | Contest | None] = lambda case: None
     # The same case in its int8 form, for precision="int8".
     quantize: Callable[[Case], Case] | None = None
     # For layers whose parameters, not the options, decide a pack or a format.

@@ -1,11 +1,14 @@
 """Sums of products, and maxima, over Bounded values."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from workbench.layers.bounded import Arithmetic, Bounded, joined
 from workbench.tensors.arrays import Array
+
+_PARTS = 8
 
 
 def matmul(a: Bounded, b: Bounded, bias: Bounded | None = None) -> Bounded:
@@ -33,6 +36,9 @@ def matmul(a: Bounded, b: Bounded, bias: Bounded | None = None) -> Bounded:
         budget = budget + (size_a + a.budget) @ b.budget
         limit = limit + (size_a + a.limit) @ b.limit
     result = _summed(value, magnitudes, squares, terms, budget, limit, arithmetic)
+    if _may_split(a.shape[-1], arithmetic):
+        parts = (a.value[..., part] @ b.value[..., part, :] for part in _parts(a.shape[-1]))
+        result = result.loosened(limit=_split_limit(parts, value, squares, arithmetic))
     if bias is None or arithmetic.staging is None:
         return result
     # The bias may be added in a pass of its own.
@@ -51,14 +57,24 @@ def total(x: Bounded, axis: int | tuple[int, ...]) -> Bounded:
         if arithmetic.watch:
             arithmetic.watch((add(np.abs(x.value)) + np.abs(value)) / 2, x.value.size // value.size)
         return Bounded(value, arithmetic)
-    if arithmetic.mode == "emulate":
+
+    def rows() -> Array:
         axes = np.atleast_1d(axis).tolist()
-        rows = np.moveaxis(x.value, axes, range(-len(axes), 0)).reshape(value.size, -1)
-        sums = _in_order(rows, np.ones((rows.shape[1], 1)), 0.0, arithmetic)
+        return np.moveaxis(x.value, axes, range(-len(axes), 0)).reshape(value.size, -1)
+
+    count = x.value.size // value.size
+    if arithmetic.mode == "emulate":
+        sums = _in_order(rows(), np.ones((count, 1)), 0.0, arithmetic)
         return Bounded(sums.reshape(value.shape), arithmetic)
-    size = np.abs(x.value)
-    return _summed(
-        value, add(size), add(size * size), add(size != 0), add(x.budget), add(x.limit), arithmetic
+    size, squares = np.abs(x.value), add(x.value**2)
+    result = _summed(
+        value, add(size), squares, add(size != 0), add(x.budget), add(x.limit), arithmetic
+    )
+    if not _may_split(count, arithmetic):
+        return result
+    parts = np.add.reduceat(rows(), [part.start for part in _parts(count)], 1).T
+    return result.loosened(
+        limit=_split_limit(parts.reshape(-1, *value.shape), value, squares, arithmetic)
     )
 
 
@@ -95,6 +111,26 @@ def _summed(
     fits = (magnitudes + size) / 2 + limit <= format.largest * (1 - format.roundoff * root)
     limit = np.where(fits, limit + worst, np.inf)
     return Bounded(value, arithmetic, budget + np.minimum(usual, worst), limit)
+
+
+def _may_split(terms: int, arithmetic: Arithmetic) -> bool:
+    return terms >= 2 * _PARTS and arithmetic.staging not in (None, arithmetic.format)
+
+
+def _parts(terms: int) -> list[slice]:
+    return [slice(terms * i // _PARTS, terms * (i + 1) // _PARTS) for i in range(_PARTS)]
+
+
+def _split_limit(
+    parts: Iterable[Array], value: Array, squares: Array, arithmetic: Arithmetic
+) -> Array:
+    """A long sum may be made in parts that are stored, one by one or as a running total.
+
+    These parts stand for sorted data. The rest covers any other division of terms that cancel at random.
+    """
+    assert arithmetic.staging
+    stores = sum(Bounded(part, arithmetic).staged().limit for part in parts)
+    return stores + arithmetic.staging.roundoff * (3 * np.sqrt(squares) + 2 * np.abs(value))
 
 
 def _in_order(a: Array, b: Array, start: Any, arithmetic: Arithmetic) -> Array:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from workbench.errors import WorkbenchError, known_names, require, whole_number
 from workbench.files.images import IMAGES
 from workbench.files.ncnn_model import NcnnModel, read_ncnn
@@ -77,6 +79,15 @@ def samples(model: Graph, inputs: Any) -> list[Sample]:
     given = inputs if has_several(inputs) else [inputs]
     require(given, "inputs is empty: give at least one sample.")
     return [_sample(model, each) for each in given]
+
+
+def measurable(fed: list[Sample]) -> list[Sample]:
+    for name in fed[0]:
+        require(
+            any(np.isfinite(sample[name]).any() or not sample[name].size for sample in fed),
+            f"The input {name!r} is all NaN or infinite, so there is no error to measure.",
+        )
+    return fed
 
 
 def _sample(model: Graph, given: Any) -> Sample:

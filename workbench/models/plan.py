@@ -15,7 +15,7 @@ from workbench.errors import KernelError, known_names, require
 from workbench.files.paths import as_path
 from workbench.layers.graph import INPUT, Graph
 from workbench.models import measure
-from workbench.models.load import Sample, checked_model, samples
+from workbench.models.load import Sample, checked_model, measurable, samples
 from workbench.models.run import Runs
 from workbench.models.search import smallest_set
 from workbench.models.steps import (
@@ -119,7 +119,7 @@ def plan(
         f"precision={precision!r} leaves nothing to keep in fp32.",
     )
     settings = model_options(chosen, {**options, "precision": precision})
-    fed = samples(model, inputs)
+    fed = measurable(samples(model, inputs))
     surveys = [_survey(model, sample, settings) for sample in fed]
     work, runs = surveys[0][1], Runs(model, fed, chosen, settings)
     errors: dict[frozenset[str], float] = {}

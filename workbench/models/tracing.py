@@ -18,7 +18,7 @@ from workbench.layers.graph import INPUT, Graph, Node, Outputs
 from workbench.models import measure
 from workbench.models.devices import Device, Kernels, Seen
 from workbench.models.dumps import Dumps
-from workbench.models.load import Sample, checked_model, samples
+from workbench.models.load import Sample, checked_model, measurable, samples
 from workbench.models.run import Runs
 from workbench.models.steps import (
     EXACT,
@@ -72,7 +72,7 @@ def trace(
         require(chosen == REFERENCE, "Pass dumps or a back end, not both.")
         device = Dumps(model, dumps, dtype, layout, settings.pack)
         inputs = device.inputs() if inputs is None else inputs
-    fed = samples(model, inputs)
+    fed = measurable(samples(model, inputs))
     require(dumps is None or len(fed) == 1, "A folder of dumps holds one sample, so give one.")
     rows: dict[str, Row] = {}
     reports: dict[str, Report] = {}

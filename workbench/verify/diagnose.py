@@ -13,7 +13,8 @@ from workbench.verify.signatures import position, readings, values
 Signature = Callable[[Evidence, Array], Finding | None]
 
 _CLEARLY = 4  # budgets: once an output has failed, such an error is part of the pattern
-_FROM_PROBES = ("term", "scale")
+_GROSS = 2.0**-6  # a relative error
+_FROM_PROBES = ("term", "scale", "formula")
 # What may be added to a finding of each kind.
 _DETAILS: dict[str, Signature] = {
     "formula": position.body,
@@ -27,6 +28,9 @@ def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> l
     probed = {finding.kind: finding for finding in proven if finding.kind in _FROM_PROBES}
     evidence = [each for each in sources if each is not None]
     clues = [(each, bad) for each in evidence for bad in _masks(each)]
+    main, bad = clues[0]
+    # A probe leaves some outputs at zero, so its pattern counts only if it covers the run's.
+    clues = [clue for clue in clues if clue[0] is main or clue[1][bad].mean() >= 0.5]
 
     def first(*signatures: Signature) -> Finding | None:
         found = (signature(*clue) for signature in signatures for clue in clues)
@@ -39,7 +43,6 @@ def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> l
     with np.errstate(all="ignore"):
         if misread := first(on_run(readings.layout)):
             return [misread, *memory]
-        main, bad = clues[0]
         unwritten = values.unwritten(main, bad)
         if memory:
             return [*memory, *filter(None, [unwritten if main.unwritten is not None else None])]
@@ -50,12 +53,22 @@ def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> l
         if unwritten:
             is_identity = np.array_equal(main.actual, main.case.inputs[0])
             return [unwritten] if is_identity or knee is None else [knee]
+        # On a probe no format loses much, so a gross error there is no matter of rounding.
+        is_gross = any(
+            np.median((e.error / np.abs(e.expected))[e.over_limit]) > _GROSS for e in evidence[1:]
+        )
+        of_rounding: Sequence[Signature] = (
+            (values.formula,)
+            if is_gross
+            else (values.rounding, readings.narrow_storage, _formula_or_narrow)
+        )
         likeliest = (
             first(on_run(readings.bias), position.border)
             or probed.get("term")
             or first(position.broadcast, _lane_or_tail, values.scale)
             or probed.get("scale")
-            or first(*map(on_run, (values.rounding, readings.narrow_storage, _formula_or_narrow)))
+            or probed.get("formula")
+            or first(*map(on_run, (readings.scale_before_bias, *of_rounding)))
             or first(
                 position.body, values.zeros, on_run(readings.permutation), values.slightly_scaled
             )

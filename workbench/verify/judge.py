@@ -56,8 +56,8 @@ def _origin(report: Report, printed: Sequence[Printed | None]) -> Iterator[str]:
     for tensors, text in zip(report.tensors, printed, strict=False):
         if text:
             yield (
-                f"The values have at most {text.digits} digits, as if printed, and the allowance includes"
-                ' what that loses. Raw bytes, or "%.9g", lose nothing.'
+                "The values have few digits, as if printed, and the allowance includes what that loses."
+                ' Raw bytes, or "%.9g", lose nothing.'
             )
         elif report.failed and (format := readings.narrower_format(tensors.actual, tensors.dtype)):
             precision = "fp16s" if format == FLOAT16 else "bf16s"

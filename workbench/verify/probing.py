@@ -11,12 +11,14 @@ from functools import cached_property
 
 import numpy as np
 
+from workbench.backends.base import Result
 from workbench.layers.case import Case
 from workbench.layers.evaluate import values
-from workbench.layers.probes import Probe
+from workbench.layers.probes import Contest, Probe
 from workbench.tensors.arrays import Array
 from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.formats import FORMATS
+from workbench.verify.contests import first_lost
 from workbench.verify.evidence import Evidence, scale_finding, wrong_gain
 from workbench.verify.overview import error_of
 from workbench.verify.report import Finding
@@ -75,9 +77,25 @@ def run_probes(trial: Trial, fill: Fill = PLAIN_FILL) -> Probed | None:
         return None
     try:
         with np.errstate(all="ignore"):
-            return _Prober(trial, probe, fill).run()
+            if isinstance(probe, Probe):
+                return _Prober(trial, probe, fill).run()
+            return _contested(trial, probe, fill)
     except _WrongShape as error:
         return Probed("any", findings=error.args)
+
+
+def _contested(trial: Trial, contest: Contest, fill: Fill) -> Probed:
+    def graded(case: Case) -> Evidence:
+        return trial.evidence((_shaped(case, trial.run(case, fill)),), "small", case=case)[0]
+
+    failed, finding = first_lost(contest, graded) or (None, None)
+    return Probed("small", failed, failed, (finding,) if finding else ())
+
+
+def _shaped(case: Case, result: Result) -> Array:
+    if finding := shape_finding(case.output_shapes, [y.shape for y in result.outputs]):
+        raise _WrongShape(finding)
+    return result.outputs[0]
 
 
 class _Prober:
@@ -156,9 +174,7 @@ class _Prober:
     def output(self, case: Case) -> Array:
         result = self.trial.run(case, self.fill)
         self.has_harmed |= bool(result.damage) or result.dirty_lanes
-        if finding := shape_finding(case.output_shapes, [y.shape for y in result.outputs]):
-            raise _WrongShape(finding)
-        return result.outputs[0]
+        return _shaped(case, result)
 
     def attempt(self, terms: range, variant: tuple[int, int]) -> _Outcome:
         def make() -> tuple[Case, Array, float]:

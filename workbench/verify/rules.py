@@ -112,7 +112,7 @@ def rule_settings(rule: str | None, epsilon: float | None) -> dict[str, Any]:
     )
     require(
         isinstance(epsilon, Real) and 0 <= epsilon < np.inf,
-        f"epsilon={epsilon!r} must be 0 or more.",
+        f"epsilon={epsilon!r} must be a finite number, 0 or more.",
     )
     return {"rule": rule, "epsilon": epsilon}
 

@@ -16,7 +16,7 @@ from workbench.layers.case import Case
 from workbench.layers.evaluate import Expectation, Load, expectations, values
 from workbench.layers.placement import Placement, place, quantized, rounded
 from workbench.options import Options
-from workbench.tensors.arrays import Array, relative_l2
+from workbench.tensors.arrays import Array, is_float, relative_l2
 from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.formats import FLOAT32, FORMATS
 from workbench.verify.evidence import Evidence
@@ -100,6 +100,10 @@ class Trial:
         case: Case | None = None,
     ) -> list[Evidence]:
         arithmetic, expected = self.arithmetic(transform), self.expected(transform, case)
+        outputs = tuple(
+            y.astype(np.float64) if e.format and not is_float(y) else y
+            for y, e in zip(outputs, expected, strict=True)
+        )
         masks = [mask if mask.any() else None for mask in unwritten] or [None] * len(outputs)
         return [
             Evidence(

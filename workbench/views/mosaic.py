@@ -89,6 +89,10 @@ def _label(axes: Any, x: int, y: int, reports: Sequence[Report]) -> None:
 
 
 def _error_against_time(sweep: Sweep) -> Picture:
+    require(
+        any(each.seconds and np.isfinite(each.relative_error) for each in sweep),
+        "No cell of this sweep has both a time and an error to draw.",
+    )
     figure = Picture(figsize=(8.5, 4.5), layout="constrained")
     axes, rows = figure.add_subplot(), sweep.grid()
     backends = list(dict.fromkeys(name for name, _ in rows))

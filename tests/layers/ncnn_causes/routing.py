@@ -5,7 +5,18 @@ def _leaves_a_rest_within_rows(case):
     return len(shape) >= 3 and axis >= 2 and taken < shape[axis]
 
 
+def _keeps_packed_channels_and_drops_depth(case):
+    shape = case.input_shapes[0]
+    return (len(shape), len(case.output_shapes[0]), case.params.c, shape[0] % 4) == (4, 3, 0, 0)
+
+
 CAUSES = {
+    "Reshape": [
+        (
+            _keeps_packed_channels_and_drops_depth,
+            "From four dimensions to three, x86 takes c=0 as the number of packs, not of channels.",
+        )
+    ],
     "Slice": [
         (
             _leaves_a_rest_within_rows,

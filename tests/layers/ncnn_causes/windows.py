@@ -16,6 +16,11 @@ def odd_depth_padding(case):
     return depth.before != depth.after
 
 
+def odd_depth_padding_in_a_convolution(case):
+    depth = convolution.windows(case.params, case.input_shapes[0])[0]
+    return case.params.pad_left == convolution.SAME_LOWER and depth.before != depth.after
+
+
 def negative_same_padding(case):
     p, is_pooling = case.params, "pad_mode" in case.params
     if is_pooling and (p.global_pooling or p.adaptive_pooling):
@@ -49,6 +54,7 @@ INT8_PADDING = (
     lambda case: in_int8(case) and case.params.pad_value <= -1 and len(case.inputs[0]) % 8 == 0,
     "At pack 8 the pad value is sign-extended before it is ORed into each byte, so seven lanes get -1.",
 )
+ODD_DEPTH = "SAME_LOWER puts the odd element of the depth's padding behind."
 CAUSES = {
     "Convolution": [
         DILATION,
@@ -68,11 +74,11 @@ CAUSES = {
             "At pack 8, the scales are inverted by the 12-bit estimate rcpps.",
         ),
     ],
-    "Convolution3D": [SAME],
+    "Convolution3D": [SAME, (odd_depth_padding_in_a_convolution, ODD_DEPTH)],
     "Pooling": [SAME],
     "Pooling3D": [
         SAME,
-        (odd_depth_padding, "SAME_LOWER puts the odd element of the depth's padding behind."),
+        (odd_depth_padding, ODD_DEPTH),
     ],
     "Reduction": [
         (

@@ -11,7 +11,7 @@ from workbench.errors import require
 from workbench.layers.bounded import Bounded
 from workbench.layers.case import Case
 from workbench.layers.placement import Placement
-from workbench.layers.probes import Probe, units
+from workbench.layers.probes import Probe, distinct, units
 from workbench.layers.quantization import (
     LARGEST,
     USUAL_SCALES,
@@ -195,10 +195,13 @@ def _probe(case: Case, found: Mapping[str, Operand]) -> Probe:
     shape = a.among(case.inputs, case.weights).shape
     spread = [n if axis == "k" else 1 for axis, n in zip(a.axes, shape, strict=True)]
 
+    draws = {"A": units, "B": units, "C": distinct}
+
     def make(chosen: Array, rng: Generator, sign: int) -> Case:
         masks = {"A": chosen[: chosen.size - has_bias].reshape(spread), "B": 1, "C": chosen[-1]}
         made = {
-            each.source: units(rng, each.among(case.inputs, case.weights).shape) * masks[name] + 0
+            each.source: draws[name](rng, each.among(case.inputs, case.weights).shape) * masks[name]
+            + 0
             for name, each in found.items()
         }
         weights = {name: made.get(name, array) for name, array in case.weights.items()}

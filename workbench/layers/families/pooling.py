@@ -1,5 +1,6 @@
 """Pooling: the maximum or the mean of a box, for windows, adaptive boxes and whole channels."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from workbench.errors import require
 from workbench.layers.bounded import Bounded, joined
 from workbench.layers.case import Case
-from workbench.layers.probes import Probe, input_sum_probe
+from workbench.layers.probes import Contest, Probe, contest, input_sum_probe
 from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, flag, sample
 from workbench.layers.sums import divided, largest, total
 from workbench.layers.windows import Window, axes_of, check_fit, pads, split_padding
@@ -107,10 +108,15 @@ def _reference(p: Params, x: Bounded) -> Bounded:
     return y.reshape(*shape)
 
 
-def _probe(case: Case) -> Probe | None:
-    if case.params.pooling_type == MAX:
-        return None
+def _probe(case: Case) -> Probe | Contest:
     axes = axes_of(case.params)
+    if case.params.pooling_type == MAX:
+        # Among many small windows, each tap wins somewhere on ordinary data.
+        window = math.prod(
+            int((b.stop - b.start).max()) for b in _boxes(case.params, case.input_shapes[0])
+        )
+        are_few = math.prod(case.output_shapes[0]) < 16 * window or case.params.global_pooling
+        return contest(case, range(1, len(axes) + 1), 1, are_few)
     return input_sum_probe(case, range(1, len(axes) + 1), [f"input {axis}" for axis in axes])
 
 

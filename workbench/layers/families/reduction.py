@@ -12,7 +12,7 @@ from workbench.layers.bounded import Bounded, apply, joined, step
 from workbench.layers.case import Case
 from workbench.layers.data import Domain
 from workbench.layers.functions import UNDERFLOWS, exp
-from workbench.layers.probes import Probe, input_sum_probe
+from workbench.layers.probes import Contest, Probe, contest, input_sum_probe
 from workbench.layers.record import (
     Layer,
     Param,
@@ -116,11 +116,11 @@ _ONE_SIDED = {
 }
 
 
-def _probe(case: Case) -> Probe | None:
+def _probe(case: Case) -> Probe | Contest:
     shape, operation = case.input_shapes[0], case.params.operation
-    if operation in (MAX, MIN):
-        return None
     axes = reduced_axes(case.params, shape)
+    if operation in (MAX, MIN):
+        return contest(case, axes, 1 if operation == MAX else -1)
     probe = input_sum_probe(case, axes, [f"input {axis_names(len(shape))[i]}" for i in axes])
     if operation not in _ONE_SIDED:
         return probe

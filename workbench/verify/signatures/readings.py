@@ -11,7 +11,7 @@ from workbench.tensors.arrays import Array
 from workbench.tensors.convert import LANES
 from workbench.tensors.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, Format
 from workbench.tensors.layout import Layout
-from workbench.verify.evidence import Evidence
+from workbench.verify.evidence import Evidence, fitted_gain
 from workbench.verify.overview import error_of
 from workbench.verify.report import Finding
 
@@ -82,6 +82,19 @@ def bias_there(evidence: Evidence, bad: Array) -> Finding | None:
     return None
 
 
+def scale_before_bias(evidence: Evidence, bad: Array) -> Finding | None:
+    for _, _, factor, unbiased in _other_biases(evidence):
+        if factor == 0 and np.unique(unbiased).size >= 4 * _FEWEST:
+            gain, residual = fitted_gain(unbiased, evidence.actual - (evidence.expected - unbiased))
+            if residual < min(abs(gain - 1), abs(gain)) / 10:
+                return Finding(
+                    "scale",
+                    f"before the bias is added, actual ÷ expected is {gain:.6g} throughout. Check the"
+                    " constants and the divisor.",
+                )
+    return None
+
+
 def _other_biases(evidence: Evidence) -> Iterator[tuple[str, str, int, Array]]:
     case = evidence.case
     for name in (name for name in case.weights if "bias" in name or "beta" in name):
@@ -116,6 +129,8 @@ def narrow_arithmetic(evidence: Evidence, bad: Array) -> Finding | None:
     """The kernel computes in fewer bits than the precision says."""
     if evidence.arithmetic.format != FLOAT32 or evidence.expectation.format is None:
         return None
+    if any(w.dtype == np.int8 for w in evidence.case.weights.values()):
+        return None  # one step of quantisation is as large as any format's rounding
     actual, expected = evidence.actual, evidence.expected
     for format in (FLOAT16, BFLOAT16):
         narrow = expectations(evidence.case, evidence.placement, Arithmetic(format, format))[
@@ -137,8 +152,8 @@ def narrow_arithmetic(evidence: Evidence, bad: Array) -> Finding | None:
         if is_noise and is_alike and evidence.over_budget.mean() > 0.2:
             return Finding(
                 "rounding",
-                f"the errors are those of {format.name} arithmetic, not of float32. An accumulator,"
-                " a weight or an intermediate is narrower than the precision says.",
+                f"the errors have the size of {format.name} arithmetic, not of float32. Look for an"
+                " accumulator, a weight or an intermediate that is narrower than the precision says.",
             )
         lost, would_lose = (np.abs(expected[bad]) - np.abs(y[bad]) for y in (actual, emulated))
         if (lost > 0).all() and np.median(np.abs(lost - would_lose) / lost) < 0.3:

@@ -189,7 +189,8 @@ def rounding(evidence: Evidence, bad: Array) -> Finding | None:
     ulps = np.clip(ulps, -2, 2)
     for direction, along in (("towards zero", -np.sign(expected[usable])), ("down", -1), ("up", 1)):
         lean = float(np.mean(ulps * along))
-        if lean > 0.2 + 0.5 / np.sqrt(ulps.size) and (ulps * along > -0.25).mean() > 0.9:
+        is_one_step = np.abs(ulps * along - 0.5) < 0.75  # a cheap function leans too, but further
+        if lean > 0.2 + 0.5 / np.sqrt(ulps.size) and is_one_step.mean() > 0.95:
             return Finding(
                 "rounding",
                 f"the stores lean {direction}, by {lean:.2f} ulp on average: they truncate. Round to"
