@@ -140,7 +140,9 @@ def test_a_small_fault_in_a_norm_is_not_called_rounding(width, part, ddof):
         return (x - mean) / np.sqrt(variance + np.float32(1e-5)) * gamma + beta
 
     report = checked(wb.case("LayerNorm", (6, width), eps=1e-5), kernel)
-    assert report.verdict != "pass" and report.findings[0].kind != "rounding", report
+    assert (report.verdict, report.findings[0].kind) == ("fail", "scale" if ddof else "term"), (
+        report
+    )
 
 
 def test_a_probes_pattern_is_not_given_for_the_cases_own():

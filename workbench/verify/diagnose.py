@@ -22,11 +22,13 @@ _DETAILS: dict[str, Signature] = {
 }
 
 
-def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> list[Finding]:
-    """The findings on a failure. `sources` are the run and then a probe; `proven` is known already."""
+def diagnose(
+    run: Evidence | None, probe: Evidence | None, proven: Sequence[Finding]
+) -> list[Finding]:
+    """The findings on a failure. Each of `run` and `probe` is None unless it failed; `proven` is known already."""
     memory = [finding for finding in proven if finding.kind not in _FROM_PROBES]
     probed = {finding.kind: finding for finding in proven if finding.kind in _FROM_PROBES}
-    evidence = [each for each in sources if each is not None]
+    evidence = [each for each in (run, probe) if each is not None]
     clues = [(each, bad) for each in evidence for bad in _masks(each)]
     main, bad = clues[0]
     # A probe leaves some outputs at zero, so its pattern counts only if it covers the run's.
@@ -53,22 +55,13 @@ def diagnose(sources: Sequence[Evidence | None], proven: Sequence[Finding]) -> l
         if unwritten:
             is_identity = np.array_equal(main.actual, main.case.inputs[0])
             return [unwritten] if is_identity or knee is None else [knee]
-        # On a probe no format loses much, so a gross error there is no matter of rounding.
-        is_gross = any(
-            np.median((e.error / np.abs(e.expected))[e.over_limit]) > _GROSS for e in evidence[1:]
-        )
-        of_rounding: Sequence[Signature] = (
-            (values.formula,)
-            if is_gross
-            else (values.rounding, readings.narrow_storage, _formula_or_narrow)
-        )
         likeliest = (
             first(on_run(readings.bias), position.border)
             or probed.get("term")
             or first(position.broadcast, _lane_or_tail, values.scale)
             or probed.get("scale")
             or probed.get("formula")
-            or first(*map(on_run, (readings.scale_before_bias, *of_rounding)))
+            or first(*map(on_run, (readings.scale_before_bias, *_in_values(run, probe))))
             or first(
                 position.body, values.zeros, on_run(readings.permutation), values.slightly_scaled
             )
@@ -150,6 +143,17 @@ def _inexact(evidence: Evidence, bad: Array) -> Finding:
             "the error is more than rounding usually costs, but a correct kernel can make it: with a"
             " Winograd transform, a cheap function, an intermediate store, or many like terms.",
         )
+    )
+
+
+def _in_values(run: Evidence | None, probe: Evidence | None) -> Sequence[Signature]:
+    """A probe's values are too few to show a formula, and no format loses much on them."""
+    if probe and np.median((probe.error / np.abs(probe.expected))[probe.over_limit]) > _GROSS:
+        return (values.formula,) if run else ()
+    return (
+        values.rounding,
+        readings.narrow_storage,
+        _formula_or_narrow if run else readings.narrow_arithmetic,
     )
 
 

@@ -117,12 +117,12 @@ def _decided(
             return (
                 "fail",
                 counted(each, each.over_limit, "over their limit"),
-                diagnose([each, pattern], proven),
+                diagnose(each, pattern, proven),
             )
     if probed and probed.failed:
         mask = probed.failed.over_limit
         summary = f"On a probe, whose data cannot round, {counted(probed.failed, mask, 'over their limit')}"
-        return "fail", summary, diagnose([pattern], proven)
+        return "fail", summary, diagnose(None, pattern, proven)
     summary = (
         f"All {sum(each.expected.size for each in evidence):,} elements are within their budget."
     )

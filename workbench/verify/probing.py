@@ -245,9 +245,15 @@ class _Prober:
     def fate(self, single: _Outcome, wrong: Array) -> str | None:
         case, actual = single.case, single.actual[wrong]
         if self.probe.is_divisor:
-            shares = np.nan_to_num(actual / single.expected[wrong], nan=np.inf)
-            is_halved = np.allclose(shares, 0.5, atol=0.05)
-            return "is dropped" if (shares > 2).all() else "is counted twice" if is_halved else None
+            expected = single.expected[wrong]
+            share = np.nan_to_num(actual / expected, nan=np.inf)[np.abs(expected).argmax()]
+            return (
+                "is dropped"
+                if share > 2
+                else "is counted twice"
+                if abs(share - 0.5) < 0.05
+                else None
+            )
         for how, factor in (("is dropped", 0), ("is counted twice", 2)):
             if case.weights:
                 scaled = case.holding(case.inputs, {k: w * factor for k, w in case.weights.items()})

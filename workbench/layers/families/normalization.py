@@ -151,7 +151,8 @@ def _probe(form: Form, case: Case) -> Probe:
         }
         return case.holding([x.reshape(shape)], weights)
 
-    return Probe((size,), ("element of the group",), make, max(_SHARES, size // _MOST_PROBES))
+    width = max(_SHARES, size // _MOST_PROBES)
+    return Probe((size,), ("element of the group",), make, width, is_divisor=True)
 
 
 def _layer(name: str, sizes: tuple[Param, ...], *samples: Sample) -> Layer:
