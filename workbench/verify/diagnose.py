@@ -25,7 +25,7 @@ _DETAILS: dict[str, Signature] = {
 def diagnose(
     run: Evidence | None, probe: Evidence | None, proven: Sequence[Finding]
 ) -> list[Finding]:
-    """The findings on a failure. Each of `run` and `probe` is None unless it failed; `proven` is known already."""
+    """The findings on a failure. `run` and `probe` are None unless they failed."""
     memory = [finding for finding in proven if finding.kind not in _FROM_PROBES]
     probed = {finding.kind: finding for finding in proven if finding.kind in _FROM_PROBES}
     evidence = [each for each in (run, probe) if each is not None]

@@ -152,7 +152,7 @@ def _probe(form: Form, case: Case) -> Probe:
         return case.holding([x.reshape(shape)], weights)
 
     width = max(_SHARES, size // _MOST_PROBES)
-    return Probe((size,), ("element of the group",), make, width, is_divisor=True)
+    return Probe((size,), ("index in the group",), make, width, is_divisor=True)
 
 
 def _layer(name: str, sizes: tuple[Param, ...], *samples: Sample) -> Layer:
