@@ -1,7 +1,8 @@
 # CONDA= on the command line forces a plain venv.
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --nbval -n 2 --dist loadscope
+# Two test processes fill two cores, so idle BLAS and OpenMP threads must not spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --nbval -n 2 --dist loadscope
 
 .PHONY: env lab demo test test-full lint notebooks score bench
 

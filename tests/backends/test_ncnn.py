@@ -103,7 +103,8 @@ def test_a_correct_case_does_not_fail(case):
     assert not sweep.problem(), sweep.problem()
 
 
-@pytest.mark.parametrize("data", [pytest.param("uniform", marks=pytest.mark.full), "sparse"])
+@pytest.mark.full  # 07_ncnn.ipynb has a case of it
+@pytest.mark.parametrize("data", ["uniform", "sparse"])
 def test_vulkans_winograd_does_not_fail(vulkan, data):
     report = wb.check(CONV.replace(data=data), vulkan, pack=4, precision="fp16s")
     assert report.verdict in ("pass", "warn"), report

@@ -38,7 +38,9 @@ def matmul(a: Bounded, b: Bounded, bias: Bounded | None = None) -> Bounded:
     result = _summed(value, magnitudes, squares, terms, budget, limit, arithmetic)
     if _may_split(a.shape[-1], arithmetic):
         parts = (a.value[..., part] @ b.value[..., part, :] for part in _parts(a.shape[-1]))
-        result = result.loosened(limit=_split_limit(parts, value, squares, arithmetic))
+        result = result.loosened(
+            limit=_split_limit(parts, value, magnitudes, squares, terms, arithmetic)
+        )
     if bias is None or arithmetic.staging is None:
         return result
     # The bias may be added in a pass of its own.
@@ -66,15 +68,15 @@ def total(x: Bounded, axis: int | tuple[int, ...]) -> Bounded:
     if arithmetic.mode == "emulate":
         sums = _in_order(rows(), np.ones((count, 1)), 0.0, arithmetic)
         return Bounded(sums.reshape(value.shape), arithmetic)
-    size, squares = np.abs(x.value), add(x.value**2)
-    result = _summed(
-        value, add(size), squares, add(size != 0), add(x.budget), add(x.limit), arithmetic
-    )
+    magnitudes, squares, terms = add(np.abs(x.value)), add(x.value**2), add(x.value != 0)
+    result = _summed(value, magnitudes, squares, terms, add(x.budget), add(x.limit), arithmetic)
     if not _may_split(count, arithmetic):
         return result
     parts = np.add.reduceat(rows(), [part.start for part in _parts(count)], 1).T
     return result.loosened(
-        limit=_split_limit(parts.reshape(-1, *value.shape), value, squares, arithmetic)
+        limit=_split_limit(
+            parts.reshape(-1, *value.shape), value, magnitudes, squares, terms, arithmetic
+        )
     )
 
 
@@ -122,7 +124,12 @@ def _parts(terms: int) -> list[slice]:
 
 
 def _split_limit(
-    parts: Iterable[Array], value: Array, squares: Array, arithmetic: Arithmetic
+    parts: Iterable[Array],
+    value: Array,
+    magnitudes: Array,
+    squares: Array,
+    terms: Array,
+    arithmetic: Arithmetic,
 ) -> Array:
     """A long sum may be made in parts that are stored, one by one or as a running total.
 
@@ -130,7 +137,12 @@ def _split_limit(
     """
     assert arithmetic.staging
     stores = sum(Bounded(part, arithmetic).staged().limit for part in parts)
-    return stores + arithmetic.staging.roundoff * (3 * np.sqrt(squares) + 2 * np.abs(value))
+    roundoff = arithmetic.staging.roundoff
+    usual = stores + roundoff * (3 * np.sqrt(squares) + 2 * np.abs(value))
+    at_every_term = np.maximum(terms - 1, 0) * (
+        roundoff * magnitudes + arithmetic.staging.smallest_normal
+    )
+    return np.where(np.isinf(stores), np.inf, np.minimum(usual, at_every_term))
 
 
 def _in_order(a: Array, b: Array, start: Any, arithmetic: Arithmetic) -> Array:
