@@ -59,7 +59,7 @@ def test_a_remainder_loop_without_its_bias_is_named():
 def test_the_explorer_judges_the_same_outputs_at_another_precision():
     case = wb.case("TanH", (8, 9, 7))
     explorer = wb.explore(wb.judge(case, wb.run(case, "reference", precision="bf16s")))
-    assert explorer.report.verdict == "fail"
+    assert (explorer.report.verdict, explorer.backend.label) == ("fail", "given outputs")
     explorer.precision.value = "bf16s"
     assert explorer.report.verdict == "pass"
 

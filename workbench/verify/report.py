@@ -168,4 +168,4 @@ def worst_verdict(verdicts: Any) -> str:
 
 
 def preformatted(result: object) -> str:
-    return f'<pre style="white-space: pre-wrap">{html.escape(str(result))}</pre>'
+    return f'<pre style="white-space: pre-wrap; word-break: break-word">{html.escape(str(result))}</pre>'

@@ -24,6 +24,7 @@ from workbench.views.mosaic import worst_report
 from workbench.views.report_view import LABELLED, Controls, ReportView
 
 _AS_GIVEN = "as given"
+_GIVEN_OUTPUTS = "given outputs"  # not None, which a dropdown shows as no choice
 
 
 def _dropdown(name: str, options: Sequence[Any], width: int) -> Any:
@@ -65,7 +66,10 @@ class KernelExplorer(Controls):
         self._build([*own, *(each.backend for each in given), *NAMED.values()], given)
         # The widget shows only once it is made, and a case's first grid may take twenty builds.
         with self.updating(), progress_bar(len(self.cells) - 1, "grid") as self.bar:
-            self.backend.value, self.pack.value = first.backend, first.options.pack
+            self.backend.value, self.pack.value = (
+                first.backend or _GIVEN_OUTPUTS,
+                first.options.pack,
+            )
             self.precision.value, self.variant.value = (
                 first.options.precision,
                 _variant(first) if given else None,
@@ -91,7 +95,7 @@ class KernelExplorer(Controls):
         )
         self.shape, self.params = _text("shape", 200), _text("parameters", 542)
         self.data = _dropdown("data", [*GENERATORS, _AS_GIVEN], 150)
-        named = [(_backend_label(each), each) for each in dict.fromkeys(backends)]
+        named = [(_backend_label(each), each or _GIVEN_OUTPUTS) for each in dict.fromkeys(backends)]
         self.backend = _dropdown("back end", named, 230)
         self.pack, self.precision = (
             _dropdown("pack", PACKS, 110),
@@ -175,7 +179,8 @@ class KernelExplorer(Controls):
         self._show()
 
     def _key(self, pack: int, precision: str) -> tuple[Case, Backend | None, Options]:
-        return self.case, self.backend.value, replace(self.options, pack=pack, precision=precision)
+        backend = None if self.backend.value == _GIVEN_OUTPUTS else self.backend.value
+        return self.case, backend, replace(self.options, pack=pack, precision=precision)
 
     def _checked(self, key: tuple[Case, Backend | None, Options]) -> Report:
         chosen, backend, options = key
@@ -223,4 +228,4 @@ def _variant(report: Report) -> tuple[Any, Options]:
 
 def _backend_label(backend: Backend | None) -> str:
     device = getattr(backend, "device", None)
-    return "given outputs" if backend is None else backend.name + (f" ({device})" if device else "")
+    return _GIVEN_OUTPUTS if backend is None else backend.name + (f" ({device})" if device else "")
