@@ -153,3 +153,73 @@ def test_a_probes_pattern_is_not_given_for_the_cases_own():
 
     report = checked(wb.case("RMSNorm", (5, 67), eps=1e-6), half_the_squares)
     assert report.verdict == "fail" and report.findings[0].kind != "tail", report
+
+
+def test_a_maximum_that_loses_a_warp_fails():
+    def kernel(case, options):
+        return case.inputs[0][np.arange(1024) % 256 // 32 != 1].max(keepdims=True)
+
+    assert checked(wb.case("Reduction", (1024,), operation=4), kernel).verdict == "fail"
+
+
+def layer_norm(beta=lambda b: b, variance=lambda x: x.var(1, keepdims=True), eps=1e-5):
+    def kernel(case, options):
+        x, weights = case.inputs[0].astype(float), case.weights
+        y = (x - x.mean(1, keepdims=True)) / np.sqrt(variance(x) + eps)
+        return y * weights["gamma_data"] + beta(weights["beta_data"])
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("fault", "precision"),
+    [
+        ({"beta": np.zeros_like}, "fp16a"),
+        ({"beta": lambda b: np.roll(b, 1)}, "fp16a"),
+        ({"variance": lambda x: x[0].var()}, "fp16a"),
+        ({"variance": lambda x: (x * x).mean(1, keepdims=True)}, "fp32"),
+        ({"variance": lambda x: (x * x).mean(1, keepdims=True)}, "bf16s"),
+        ({"eps": 1e-3}, "bf16s"),
+    ],
+)
+def test_a_wide_norms_beta_and_variance_are_probed(fault, precision):
+    case = wb.case("LayerNorm", (8, 4096), eps=1e-5)
+    assert not checked(case, layer_norm(), precision=precision).failed
+    assert checked(case, layer_norm(**fault), precision=precision).verdict == "fail"
+
+
+@pytest.mark.parametrize("case", [*wb.cases("Quantize"), *wb.cases("Requantize")[:3]])
+def test_the_samples_of_quantisation_saturate(case):
+    (y,) = wb.run(case, "reference")
+    assert 0 < np.mean(np.abs(y) == 127) < 0.7
+
+
+def test_a_batch_norm_need_not_fold_its_mean():
+    def kernel(case, options):
+        slope, mean, variance, bias = (w[:, None, None] for w in case.weights.values())
+        gain, x = np.float16(slope / np.sqrt(variance)), np.float16(case.inputs[0])
+        return (x - np.float16(mean)) * gain + np.float16(bias)
+
+    assert not checked(wb.case("BatchNorm", (64, 14, 14)), kernel, precision="fp16a").failed
+
+
+@pytest.mark.parametrize("precision", STORAGE)
+def test_a_small_average_may_be_made_in_two_passes(precision):
+    def kernel(case, options):
+        sums = wb.round_to(case.inputs[0].reshape(8, 10, 3, 10, 3).sum(4), STORAGE[precision])
+        return wb.round_to(sums.sum(2) / 9, STORAGE[precision])
+
+    case = wb.case("Pooling", (8, 30, 30), pooling_type=1, kernel_w=3, stride_w=3)
+    assert not checked(case, kernel, precision=precision).failed
+
+
+def test_whole_results_of_ones_own_may_be_wider_and_come_through_float16():
+    sums = wb.case("Sum", (4, 99), dtype="int8", data="positive", reference=lambda x: x.sum(1))
+    assert wb.check(sums, "reference").verdict == "pass"
+    pixels = wb.case("Pixels", (64, 64), reference=lambda x: np.rint(x * 20 + 128).astype("u1"))
+
+    def kernel(to_whole):
+        return lambda case, options: to_whole(np.float16(case.inputs[0]) * 20 + 128).astype("u1")
+
+    failed = [checked(pixels, kernel(f), precision="fp16a").failed for f in (np.rint, np.floor)]
+    assert failed == [False, True]

@@ -74,8 +74,6 @@ def test_a_path_is_not_taken_for_outputs():
     [
         (wb.case("ReLU", np.random.default_rng(0).normal(0, 5, (8, 9, 11))), "%f"),
         (wb.case("ReLU", [0.1234567, 0.7654321, 0.3141593]), "%.5f"),
-        (wb.case("Softmax", (32000,), data="normal"), "%f"),
-        (wb.case("Softmax", (1000,)), "%.4f"),
         (wb.case("ELU", (8, 9, 11)), "%.8f"),
         (wb.case("BatchNorm", (8, 9, 11), data="large"), "%.4f"),
         (wb.case("BatchNorm", (8, 9, 11), data="large"), "%.3e"),
@@ -85,3 +83,15 @@ def test_printing_is_recognised_at_any_size_of_value(case, form, tmp_path):
     (y,) = wb.run(case, "reference")
     report = wb.judge(case, through_text(y, form, tmp_path))
     assert report.verdict == "pass", report
+
+
+@pytest.mark.parametrize(("length", "form"), [(32000, "%f"), (1000, "%.4f")])
+def test_two_digits_prove_little(length, form, tmp_path):
+    case = wb.case("Softmax", (length,))
+    report = wb.judge(case, through_text(wb.run(case, "reference")[0], form, tmp_path))
+    assert (report.verdict, report.findings[0].kind) == ("warn", "inconclusive")
+
+
+def test_short_inputs_do_not_earn_a_fault_a_pass():
+    x = np.round(np.linspace(-2, 2, 41), 1)
+    assert wb.judge(wb.case("ReLU", x, slope=0.02), x.clip(0)).verdict != "pass"

@@ -83,10 +83,11 @@ def test_the_limit_of_one_term_admits_the_transform_but_not_half_a_unit(name, pr
         assert report.limit[0].max() < 0.41
 
 
-@pytest.mark.parametrize("channels", [1, 4])
+@pytest.mark.parametrize("channels", [4, 16])
 def test_noise_over_the_limit_is_told_from_a_fault_in_one_element(channels):
     case, noisy = convolution(channels, (30, 30), num_output=4), winograd.kernel("F(4,3)")
-    assert checked(case, "F(4,3)", "bf16s").verdict == "warn"
+    report = checked(case, "F(4,3)", "bf16s")
+    assert (report.verdict, report.findings[0].kind) == ("warn", "inconclusive")
 
     def drops_a_term_once(case, options):
         y = noisy(case, options)

@@ -34,6 +34,10 @@ class Printed:
     digits: int  # the most significant digits that any number has
     last_place: int  # the lowest power of ten that any number shows
 
+    @property
+    def is_coarse(self) -> bool:
+        return min(self.digits, -self.last_place) < 3
+
     def resolution(self, values: Array) -> Array:
         """How far each value may be from the one that was printed, once it is read into float32."""
         with np.errstate(all="ignore"):

@@ -154,7 +154,7 @@ def case(
             assert reference is not None
             results = custom.call(reference, p, arrays, filled)
             declared = [y.shape for y in results]
-            result_types = tuple(custom.result_type(y, element) for y in results)
+            result_types = tuple(custom.result_type(y) for y in results)
     except WorkbenchError as error:
         raise WorkbenchError(f"{layer}: {error}") from error.__cause__
     extras = {

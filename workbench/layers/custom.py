@@ -13,11 +13,11 @@ from workbench.errors import WorkbenchError, require
 from workbench.layers.bounded import CHEAP, Arithmetic, Bounded
 from workbench.layers.record import Layer, Weight
 from workbench.tensors.arrays import Array, as_array, checked_shape, is_float
-from workbench.tensors.formats import FORMATS
 
 NOTE = "The allowance was estimated by perturbing the inputs of your reference."
 _DTYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "bool")
 _TRIALS, _EDGE_TRIALS, _POKES = 12, 6, 8
+_LARGER = 4  # than a typical input: the intermediates that a whole result may have come through
 _NUDGE = 2.0**-22
 _OPERATIONS = 4  # roundings assumed for each output, on top of its sum
 
@@ -90,10 +90,9 @@ def estimate(
     edges = [
         results(partial(np.multiply, np.float64(1 + side * format.epsilon))) for side in (-2, 2)
     ]
-    for seed, side in itertools.product(range(_EDGE_TRIALS), (-2, 2)):
-        edges.append(
-            results(partial(_jittered, np.random.default_rng(seed), side * format.epsilon))
-        )
+    changes = (_jittered,) if any(map(is_float, exact)) else (_jittered, _shifted)
+    for change, seed, side in itertools.product(changes, range(_EDGE_TRIALS), (-2, 2)):
+        edges.append(results(partial(change, np.random.default_rng(seed), side * format.epsilon)))
 
     def poked(x: Array) -> Array:
         copy = x.astype(np.float64) if is_float(x) else x.copy()
@@ -138,13 +137,19 @@ def _jittered(rng: np.random.Generator, size: float, x: Array) -> Array:
     return x * (1 + size * rng.standard_normal(x.shape))
 
 
-def result_type(result: Array, given: str) -> str:
-    """The type of a kernel's output. Integers come back as int64 unless the reference says less."""
+def result_type(result: Array) -> str:
+    """The type of a kernel's output."""
     if is_float(result):
         return "float32"
-    if result.dtype.name in _DTYPES:
-        return result.dtype.name
-    return "int32" if given in FORMATS or given == "bool" else given
+    return result.dtype.name if result.dtype.name in _DTYPES else "int32"
+
+
+def _shifted(rng: np.random.Generator, size: float, x: Array) -> Array:
+    """As if it had been added to something larger, and rounded. A zero stays exact."""
+    finite = np.abs(x[np.isfinite(x)])
+    return x + size * _LARGER * np.median(finite if finite.size else 0) * (
+        x != 0
+    ) * rng.standard_normal(x.shape)
 
 
 def _wide(array: Array) -> Array:

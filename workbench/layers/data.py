@@ -39,6 +39,14 @@ class Domain:
         return np.where(np.abs(values) < self.gap, side, values)
 
 
+@dataclass(frozen=True)
+class Stretched(Domain):
+    """Values spread over the whole range, and not only next to its nearer end."""
+
+    def fit(self, values: Array) -> Array:
+        return super().fit(self.low + np.abs(values) * (self.high - self.low))
+
+
 def _uniform(rng: Generator, shape: Shape) -> Array:
     values = rng.uniform(-_SPAN, _SPAN, shape)
     return np.where(np.abs(values) < 1e-4, 0, values)  # as ncnn does, to avoid float16 subnormals

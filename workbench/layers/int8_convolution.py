@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,6 @@ INPUT_SCALE = "bottom_blob_int8_scales"
 OUTPUT_SCALE = "top_blob_int8_scales"
 # Above 100, the output is int8 too. 2 and 102 give ConvolutionDepthWise one scale for all groups.
 TERM = Param("int8_scale_term", 8, choices=(0, 1, 2, 101, 102))
-
-
-@dataclass(frozen=True)
-class _Stretched(Domain):
-    """Scales far enough apart that taking a neighbour's shows in 16 bits."""
-
-    def fit(self, values: Array) -> Array:
-        return super().fit(self.low + np.abs(values) * (self.high - self.low))
 
 
 def is_int8(p: Params) -> bool:
@@ -64,7 +56,7 @@ def weight_specs(p: Params, floats: Mapping[str, Weight]) -> dict[str, Weight]:
         specs["weight_data"], dtype="int8", domain=Domain(-LARGEST, LARGEST), from_floats=_quantized
     )
     count = _scale_count(p, p.int8_scale_term)
-    specs[WEIGHT_SCALES] = replace(scale_weight(count), domain=_Stretched(60, 160))
+    specs[WEIGHT_SCALES] = scale_weight(count, 60, 160)  # a neighbour's shows in 16 bits
     specs[INPUT_SCALE] = scale_weight(1, 90, 110)
     if p.int8_scale_term > 100:
         # Generated sums grow with the root of their length, and should seldom saturate.

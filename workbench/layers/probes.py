@@ -13,8 +13,8 @@ from workbench.tensors.arrays import Array, Shape, axis_names
 # Sums of this many terms of ±1 stay exact in float16, and nearly all of them in bfloat16.
 EXACT_TERMS = 4096
 _TERMS_UNDER_ACTIVATION = 256
-# Loops go wrong at their ends. A larger part of the middle shows on ordinary data.
-_FIRST_WINNERS, _LAST_WINNERS = 16, 48
+# Loops go wrong at their ends. The others find a lost warp or stretch.
+_FIRST_WINNERS, _LAST_WINNERS, _OTHER_WINNERS = 16, 48, 64
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Probe:
     bias: bool = False
     signs: tuple[int, ...] = (1,)
     is_divisor: bool = False  # the sum divides the outputs, as in softmax
+    # Cases for what the terms' data leaves at zero. They round, so only their limit counts.
+    extras: Sequence[Case] = ()
     # Where a transform may be in use: a probe with every sum multiplied by a factor.
     scaled: Callable[[Case, float], Case] | None = None
 
@@ -69,9 +71,10 @@ def contest(case: Case, over: Sequence[int], sign: int, has_turns: bool = True) 
         others = [n for axis, n in enumerate(shape) if axis not in over]
         return case.holding([np.moveaxis(sign * x.reshape(*others, *box), last, over).copy()], {})
 
-    ends = sorted({*range(size)[:_FIRST_WINNERS], *range(size)[-_LAST_WINNERS:]})
+    some = np.random.default_rng(0).integers(size, size=_OTHER_WINNERS).tolist()
+    turns = sorted({*range(size)[:_FIRST_WINNERS], *range(size)[-_LAST_WINNERS:], *some})
     axes = tuple(f"input {axis_names(len(shape))[axis]}" for axis in over)
-    return Contest(box, axes, make, rows, ends if has_turns else ())
+    return Contest(box, axes, make, rows, turns if has_turns else ())
 
 
 def distinct(rng: Generator, shape: Shape) -> Array:

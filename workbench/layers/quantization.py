@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.layers.bounded import Bounded, computed, step
-from workbench.layers.data import Domain
+from workbench.layers.data import Domain, Stretched
 from workbench.layers.placement import Placement
 from workbench.layers.record import Params, Weight
 from workbench.tensors.arrays import Array, Shape
@@ -14,9 +14,9 @@ LARGEST = 127  # ncnn never makes -128
 USUAL_SCALES = (90.0, 110.0)  # between int8 and the values that the generators draw
 
 
-def scale_weight(length: int, low: float = 0.0, high: float = np.inf) -> Weight:
+def scale_weight(length: int, low: float, high: float) -> Weight:
     """Scales stay in float32 at every precision. Generated ones are from `low` to `high`."""
-    return Weight((length,), narrowed=False, domain=Domain(low, high))
+    return Weight((length,), narrowed=False, domain=Stretched(low, high))
 
 
 def int8_weight(shape: Shape) -> Weight:

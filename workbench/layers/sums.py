@@ -116,11 +116,12 @@ def _summed(
 
 
 def _may_split(terms: int, arithmetic: Arithmetic) -> bool:
-    return terms >= 2 * _PARTS and arithmetic.staging not in (None, arithmetic.format)
+    return terms > 2 and arithmetic.staging not in (None, arithmetic.format)
 
 
 def _parts(terms: int) -> list[slice]:
-    return [slice(terms * i // _PARTS, terms * (i + 1) // _PARTS) for i in range(_PARTS)]
+    count = min(terms, _PARTS)
+    return [slice(terms * i // count, terms * (i + 1) // count) for i in range(count)]
 
 
 def _split_limit(
@@ -131,7 +132,7 @@ def _split_limit(
     terms: Array,
     arithmetic: Arithmetic,
 ) -> Array:
-    """A long sum may be made in parts that are stored, one by one or as a running total.
+    """A sum may be made in parts that are stored, one by one or as a running total.
 
     These parts stand for sorted data. The rest covers any other division of terms that cancel at random.
     """

@@ -25,6 +25,11 @@ from workbench.verify.trial import Trial
 _TELLING_SHARE = 0.1  # of the output's energy must be in elements that could not be zero
 _FEWEST_VALUES = 16
 _NOISY_SHARE = 0.15  # a transform puts more of the elements than this over budget
+_TOO_NOISY = (
+    "the kernel's noise is as large as a whole term, so a dropped one could hide in it. Use a"
+    " smaller Winograd tile, or wider intermediates."
+)
+_TOO_COARSE = "the values have so few digits that a fault could hide in what printing would lose."
 _SUSPICIOUS = 0.01  # a relative error
 
 
@@ -47,6 +52,9 @@ def judge(
         raise WorkbenchError(
             f"precision={trial.options.precision!r} cannot be judged: {reason}."
         ) from None
+    if not settings and not report.failed and any(each and each.is_coarse for each in printed):
+        findings = (*report.findings, Finding("inconclusive", _TOO_COARSE))
+        report = replace(report, verdict="warn", findings=findings)
     notes = (*report.notes, *(() if settings else _origin(report, printed)))
     return replace(report, case=case, options=trial.options, settings=settings, notes=notes)
 
@@ -141,6 +149,8 @@ def _decided(
     if probed is None and (doubt := next(filter(None, map(_doubt, evidence)), None)):
         findings.append(Finding("inconclusive", doubt))
         findings.sort(key=lambda finding: finding.kind == "rounding")  # it is now the less likely
+    elif probed and probed.is_noisy:
+        findings.insert(0, Finding("inconclusive", _TOO_NOISY))
     elif (
         evidence[0].case.inputs
         and not any(map(np.any, (*evidence[0].case.inputs, *(e.expected for e in evidence))))

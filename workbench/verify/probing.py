@@ -39,6 +39,7 @@ class Probed:
     fullest: Evidence | None = None  # the same, or a fuller one that shows the pattern
     findings: tuple[Finding, ...] = ()
     is_clean: bool = False  # every probe was exact, and harmed no memory
+    is_noisy: bool = False  # noise went over the limit, and may have led the search off a fault
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ def run_probes(trial: Trial, fill: Fill = PLAIN_FILL) -> Probed | None:
     try:
         with np.errstate(all="ignore"):
             if isinstance(probe, Probe):
-                return _Prober(trial, probe, fill).run()
+                prober = _Prober(trial, probe, fill)
+                probed = prober.run()
+                return probed if probed.failed or probed.findings else prober.with_extras(probed)
             return _contested(trial, probe, fill)
     except _WrongShape as error:
         return Probed("any", findings=error.args)
@@ -101,7 +104,7 @@ def _shaped(case: Case, result: Result) -> Array:
 class _Prober:
     def __init__(self, trial: Trial, probe: Probe, fill: Fill) -> None:
         self.trial, self.probe, self.fill, self.has_harmed = trial, probe, fill, False
-        self.format = FORMATS[trial.placement.outputs[0].dtype]
+        self.format, self.is_noisy = FORMATS[trial.placement.outputs[0].dtype], False
 
     def run(self) -> Probed:
         probe, outputs = self.probe, int(np.prod(self.trial.case.output_shapes[0]))
@@ -128,10 +131,20 @@ class _Prober:
         if gain := wrong_gain(expected, actual, self.format):
             findings.append(scale_finding(gain))
         if failed is None:
-            return Probed(transform, findings=tuple(findings))
+            return Probed(transform, findings=tuple(findings), is_noisy=self.is_noisy)
         if len(outcome.terms) == 1 and (term := self.named(outcome, fullest)):
             findings.append(term)
-        return Probed(transform, failed, self.sharpened(fullest), tuple(findings))
+        pattern = self.sharpened(fullest)
+        return Probed(
+            transform, failed, pattern if pattern.over_limit.any() else failed, tuple(findings)
+        )
+
+    def with_extras(self, probed: Probed) -> Probed:
+        for case in self.probe.extras:
+            (evidence,) = self.trial.evidence((self.output(case),), probed.transform, case=case)
+            if evidence.over_limit.any():
+                return Probed(probed.transform, evidence, evidence)
+        return replace(probed, is_clean=probed.is_clean and not self.has_harmed)
 
     def narrowed(
         self, outcome: _Outcome, transform: Transform, measure: Callable[[_Outcome], float]
@@ -160,6 +173,7 @@ class _Prober:
         )
         if scaled is None or not may_be_noise:
             return bool(wrong.any())
+        self.is_noisy |= bool(wrong.any())
         is_high = evidence.actual > evidence.expected
         for factor in _SCALES:
             if not wrong.any():

@@ -63,11 +63,15 @@ def _batch_norm(p: Params, x: Bounded, **weights: Bounded) -> Bounded:
     deviation = apply(
         lambda v: np.where(v == 0, ZERO_DEVIATION, np.sqrt(v)), variance + p.eps, ulps=3
     )
-    gain, shift = (
+    gain, shift, centre, offset = (
         per_channel(computed(each.value, x.arithmetic, each.budget, each.limit).staged(), x)
-        for each in (slope / deviation, bias - slope * mean / deviation)
+        for each in (slope / deviation, bias - slope * mean / deviation, mean, bias)
     )
-    return x * gain + shift
+    folded = x * gain + shift
+    if folded.is_exact:
+        return folded
+    unfolded = (x - centre).staged() * gain + offset
+    return replace(folded, limit=np.maximum(folded.limit, unfolded.limit))
 
 
 LAYERS = (

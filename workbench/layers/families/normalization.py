@@ -12,7 +12,7 @@ from numpy.random import Generator
 from workbench.errors import require
 from workbench.layers.bounded import Bounded, apply
 from workbench.layers.case import Case
-from workbench.layers.probes import Probe, units
+from workbench.layers.probes import Probe, distinct, units
 from workbench.layers.record import (
     Layer,
     Param,
@@ -151,8 +151,17 @@ def _probe(form: Form, case: Case) -> Probe:
         }
         return case.holding([x.reshape(shape)], weights)
 
+    def uneven(row: Array) -> Case:
+        """Each group has its own spread, and each gamma and beta its own value."""
+        rng, scales = np.random.default_rng(0), 2 ** (np.arange(math.prod(shape) // size) % 3)
+        weights = {name: distinct(rng, array.shape) / 4 for name, array in case.weights.items()}
+        return case.holding([np.outer(scales, row).astype(np.float32).reshape(shape)], weights)
+
+    # Two terms leave the limit tight in float16. Half of them give a mean as large as the spread.
+    index = np.arange(size)
+    extras = [uneven(4.0 * (index == 0) - 4.0 * (index == size - 1)), uneven(index % 2 * 0.5)]
     width = max(_SHARES, size // _MOST_PROBES)
-    return Probe((size,), ("index in the group",), make, width, is_divisor=True)
+    return Probe((size,), ("index in the group",), make, width, is_divisor=True, extras=extras)
 
 
 def _layer(name: str, sizes: tuple[Param, ...], *samples: Sample) -> Layer:

@@ -15,9 +15,9 @@ from workbench.layers.record import (
     sample,
 )
 
-# These spread the generators' values over the range of int8, and saturate a few.
-_TO_INT8 = (20.0, 140.0)
-_FROM_INT32 = (5e-5, 2e-4)
+# These spread the generators' values over the range of int8, and saturate some.
+_TO_INT8 = (120.0, 170.0)
+_FROM_INT32 = (1.1e-4, 1.6e-4)
 
 
 def _shapes(p: Params, shapes: Shapes) -> Shapes:
@@ -109,12 +109,12 @@ LAYERS = (
         reference=_requantize,
         samples=(
             sample((16, 5, 7), scale_in_data_size=16, scale_out_data_size=16, bias_data_size=16),
-            sample((33,), activation_type=1, bias_data_size=1),
+            sample((33,), activation_type=1),
             sample((24, 9), scale_in_data_size=24, activation_type=2, activation_params=(0.1,)),
             sample((12, 2, 3, 5), activation_type=3, activation_params=(-0.5, 0.75)),
             sample((13, 3, 3), scale_out_data_size=13, activation_type=4),
             sample((16, 3, 3), bias_data_size=16, activation_type=5),
-            sample((7, 9), activation_type=6, activation_params=(0.2, 0.5)),
+            sample((7, 9), bias_data_size=1, activation_type=6, activation_params=(0.2, 0.5)),
         ),
     ),
 )
