@@ -261,13 +261,8 @@ class _Prober:
         if self.probe.is_divisor:
             expected = single.expected[wrong]
             share = np.nan_to_num(actual / expected, nan=np.inf)[np.abs(expected).argmax()]
-            return (
-                "is dropped"
-                if share > 2
-                else "is counted twice"
-                if abs(share - 0.5) < 0.05
-                else None
-            )
+            is_halved = abs(share - 0.5) < 0.05
+            return "is dropped" if share > 2 else "is counted twice" if is_halved else None
         for how, factor in (("is dropped", 0), ("is counted twice", 2)):
             if case.weights:
                 scaled = case.holding(case.inputs, {k: w * factor for k, w in case.weights.items()})
