@@ -40,6 +40,10 @@ def depthwise_int8_by_eight(case):
     return in_int8(case) and p.group == p.num_output == len(case.inputs[0]) and p.group % 8 == 0
 
 
+def grouped_int8_by_eight(case):
+    return in_int8(case) and case.params.num_output // case.params.group % 8 == 0
+
+
 DILATION = (
     dilated_beyond_the_output,
     "Without packing, x86 prepares only an inner undilated layer, but an output narrower than the"
@@ -72,6 +76,10 @@ CAUSES = {
         (
             depthwise_int8_by_eight,
             "At pack 8, the scales are inverted by the 12-bit estimate rcpps.",
+        ),
+        (
+            grouped_int8_by_eight,
+            "Packed, the output is whatever the heap held; unpacked, it is right. Not traced.",
         ),
     ],
     "Convolution3D": [SAME, (odd_depth_padding_in_a_convolution, ODD_DEPTH)],
