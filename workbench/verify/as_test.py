@@ -116,10 +116,9 @@ class _Writer:
             for key, value in (*needed.items(), *own.items())
         ):
             return None
-        fresh = {key: value for key, value in needed.items() if key not in self.names | own}
         self.names |= own
-        for key, value in fresh.items():
-            if key in self.names:  # an earlier one needed it too
+        for key, value in needed.items():
+            if key in self.names:  # it is written already
                 continue
             if inspect.ismodule(value):
                 self.imports.add(

@@ -1,6 +1,6 @@
 """Signatures that are found by trying a mistake on the reference, to see whether it then agrees."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from workbench.verify.report import Finding
 _LARGEST = 1 << 20  # elements; each reading of an input costs a run of the reference
 _FEWEST = 4
 _MOST = 0.6
+_BIAS_SLIPS = {0: "is missing", 2: "is added twice", -1: "is subtracted"}  # by factor
 _FEW_ULPS = 4  # of the largest output: the inputs were probably rounded as coarsely
 Readings = Iterator[tuple[str, Array]]
 
@@ -39,6 +40,7 @@ def layout(evidence: Evidence, bad: Array) -> Finding | None:
                 evidence, bad, values(case.holding(inputs, case.weights))[evidence.output]
             ):
                 return Finding("layout", f"the output is right for input {i} {how}.")
+    rare = bad & _is_rare(evidence.actual)
     for name, array in case.weights.items():
         for how, moved in _reordered(array):
             candidate = values(case.holding(case.inputs, {**case.weights, name: moved}))[
@@ -47,7 +49,7 @@ def layout(evidence: Evidence, bad: Array) -> Finding | None:
             if _fits(evidence, bad, candidate):
                 return Finding("layout", f"the output is right for {name} {how}.")
             # A first draft seldom has one fault. Other weights never agree by chance, save at a clamp.
-            if _fits(evidence, bad & _is_rare(evidence.actual), candidate, share=_MOST):
+            if _fits(evidence, rare, candidate, share=_MOST):
                 return Finding("layout", f"most of the output is right for {name} {how}.")
     return None
 
@@ -83,8 +85,8 @@ def bias_there(evidence: Evidence, bad: Array) -> Finding | None:
 
 
 def scale_before_bias(evidence: Evidence, bad: Array) -> Finding | None:
-    for _, _, factor, unbiased in _other_biases(evidence):
-        if factor == 0 and np.unique(unbiased).size >= 4 * _FEWEST:
+    for *_, unbiased in _other_biases(evidence, [0]):
+        if np.unique(unbiased).size >= 4 * _FEWEST:
             gain, residual = fitted_gain(unbiased, evidence.actual - (evidence.expected - unbiased))
             if residual < min(abs(gain - 1), abs(gain)) / 10:
                 return Finding(
@@ -95,12 +97,14 @@ def scale_before_bias(evidence: Evidence, bad: Array) -> Finding | None:
     return None
 
 
-def _other_biases(evidence: Evidence) -> Iterator[tuple[str, str, int, Array]]:
+def _other_biases(
+    evidence: Evidence, factors: Iterable[int] = _BIAS_SLIPS
+) -> Iterator[tuple[str, str, int, Array]]:
     case = evidence.case
     for name in (name for name in case.weights if "bias" in name or "beta" in name):
-        for how, factor in (("is missing", 0), ("is added twice", 2), ("is subtracted", -1)):
+        for factor in factors:
             other = case.holding(case.inputs, {**case.weights, name: case.weights[name] * factor})
-            yield name, how, factor, values(other)[evidence.output]
+            yield name, _BIAS_SLIPS[factor], factor, values(other)[evidence.output]
 
 
 def narrower_format(actual: Array, stored_as: str) -> Format | None:
