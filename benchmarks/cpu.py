@@ -15,19 +15,19 @@ import numpy as np
 
 import workbench as wb
 from workbench.backends.base import Job
-from workbench.backends.ncnn_engine import Ncnn, _lines
-from workbench.backends.ncnn_wheel import wheel
-from workbench.backends.numba_cpu import Numba
-from workbench.backends.opencl import OpenCL
-from workbench.backends.opencl_device import all_devices, find_device, pyopencl
-from workbench.backends.run import Run
+from workbench.backends.builtin.numba_cpu import Numba
+from workbench.backends.builtin.opencl import OpenCL
+from workbench.backends.builtin.run import Run
+from workbench.backends.devices.opencl_device import all_devices, find_device, pyopencl
+from workbench.backends.engines.ncnn_engine import Ncnn, _lines
+from workbench.backends.engines.ncnn_wheel import wheel
 from workbench.files.ncnn_bin import encode_weights
 from workbench.files.ncnn_param import Line, format_lines
-from workbench.layers.case import Case
-from workbench.layers.placement import place, rounded
+from workbench.numerics.arrays import Array
 from workbench.options import Options
-from workbench.tensors.arrays import Array
-from workbench.verify.rules import RULES
+from workbench.testcases.case import Case
+from workbench.testcases.placement import place, rounded
+from workbench.verdict.rules import RULES
 
 Timed = Callable[[], float]
 Measurement = tuple[str, str, float, float, float]

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import workbench as wb
-from workbench.layers.case import Case
-from workbench.verify.report import Report
+from workbench.reports.report import Report
+from workbench.testcases.case import Case
 
 PRECISIONS = ("fp32", "fp16s", "fp16a", "bf16s")
 SHORT = ("fp16s", "bf16s")

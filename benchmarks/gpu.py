@@ -10,12 +10,12 @@ from typing import Any
 
 import workbench as wb
 from workbench.backends.base import Job
-from workbench.backends.opencl import OpenCL
-from workbench.backends.opencl_device import find_device
-from workbench.backends.run import Run
+from workbench.backends.builtin.opencl import OpenCL
+from workbench.backends.builtin.run import Run
+from workbench.backends.devices.opencl_device import find_device
 from workbench.errors import Unsupported
-from workbench.layers.case import Case
-from workbench.layers.placement import place
+from workbench.testcases.case import Case
+from workbench.testcases.placement import place
 
 REPEATS = 30
 TENSOR = (256, 512, 512)  # several times the size of the GPU's cache

@@ -7,8 +7,8 @@ from collections import Counter
 import workbench as wb
 from benchmarks import correct
 from benchmarks.faults import FAULTS, PRECISIONS
-from workbench.layers.data import GENERATORS
 from workbench.progress import progress_bar
+from workbench.testcases.data import GENERATORS
 
 
 def score_faults(faults):

@@ -10,10 +10,10 @@ import numpy as np
 import workbench as wb
 from benchmarks.timing import best_of
 from workbench.backends.base import Job
-from workbench.backends.opencl import launch_arguments, program
-from workbench.backends.opencl_device import find_device, pyopencl
-from workbench.backends.run import Run
-from workbench.layers.placement import place, rounded
+from workbench.backends.builtin.opencl import launch_arguments, program
+from workbench.backends.builtin.run import Run
+from workbench.backends.devices.opencl_device import find_device, pyopencl
+from workbench.testcases.placement import place, rounded
 
 PRECISIONS = ("fp32", "fp16s", "fp16a", "bf16s")
 STORAGE = {

@@ -1,14 +1,13 @@
 """The kernel workbench: is it rounding or a bug, where is it, and what do I change?"""
 
+from workbench.backends.builtin.sources import kernel_source
 from workbench.backends.choose import backend, devices
-from workbench.backends.device_mat import DeviceMat
-from workbench.backends.sources import kernel_source
-from workbench.backends.user_numba import numba_kernel
-from workbench.backends.user_opencl import opencl_kernel
+from workbench.backends.devices.device_mat import DeviceMat
+from workbench.backends.user.numba_kernel import numba_kernel
+from workbench.backends.user.opencl_kernel import opencl_kernel
 from workbench.errors import KernelError, WorkbenchError
 from workbench.files.ncnn_param import case_from_param
 from workbench.files.tensor_file import read_tensor
-from workbench.layers.case import case, cases
 from workbench.layers.modes import elemwise_modes
 from workbench.layers.registry import layer_names
 from workbench.magics import load_ipython_extension
@@ -16,16 +15,17 @@ from workbench.models.load import load_model
 from workbench.models.plan import plan, save_model
 from workbench.models.run import run_model
 from workbench.models.tracing import trace
+from workbench.numerics.formats import round_to
 from workbench.options import Options
 from workbench.store import load, save
+from workbench.sweeps.shrink import shrink
+from workbench.sweeps.sweep import assert_layer, sweep
 from workbench.tensors.convert import convert_layout
-from workbench.tensors.formats import round_to
 from workbench.tensors.mat import Mat
-from workbench.verify.check import check, run
-from workbench.verify.judge import judge
-from workbench.verify.rules import compare
-from workbench.verify.shrink import shrink
-from workbench.verify.sweep import assert_layer, sweep
+from workbench.testcases.case import case, cases
+from workbench.verdict.check import check, run
+from workbench.verdict.judge import judge
+from workbench.verdict.rules import compare
 from workbench.views.explorer import explore
 from workbench.views.heatmap import heatmap
 

@@ -5,10 +5,10 @@ import sys
 from typing import Any
 
 from workbench.backends.choose import backend
-from workbench.backends.user_opencl import opencl_kernel
+from workbench.backends.user.opencl_kernel import opencl_kernel
 from workbench.errors import WorkbenchError, require
-from workbench.verify.check import check
-from workbench.verify.sweep import sweep
+from workbench.sweeps.sweep import sweep
+from workbench.verdict.check import check
 
 _USAGE = "Write `%%opencl NAME`, or `%%opencl NAME CASE, pack=8, ...` to check the kernel too."
 

@@ -18,15 +18,15 @@ import numpy as np
 from workbench.backends.base import Backend, Job, Ran
 from workbench.errors import Unsupported, WorkbenchError, require
 from workbench.files.paths import as_path, write_file
-from workbench.layers.case import Case
-from workbench.layers.literals import literal
 from workbench.layers.record import Params
 from workbench.models.plan import Plan
 from workbench.models.trace import Maps, Row, Trace
 from workbench.options import Options
-from workbench.verify.overview import Overview, Tensors
-from workbench.verify.report import UNSAVED, Finding, Report
-from workbench.verify.results import Sweep
+from workbench.reports.overview import Overview, Tensors
+from workbench.reports.report import UNSAVED, Finding, Report
+from workbench.reports.results import Sweep
+from workbench.testcases.case import Case
+from workbench.testcases.literals import literal
 
 FORMAT = 1
 MAX_BYTES = 16 << 30  # unpacked

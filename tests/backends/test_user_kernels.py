@@ -6,8 +6,8 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import workbench as wb
-from workbench.backends.opencl import numbered
-from workbench.backends.opencl_device import _renumbered
+from workbench.backends.builtin.opencl import numbered
+from workbench.backends.devices.opencl_device import _renumbered
 
 CONV = wb.case("Convolution", (6, 7, 9), num_output=10, kernel_w=3, pad_left=1, bias_term=1)
 TANH = wb.case("TanH", (8, 3, 5))

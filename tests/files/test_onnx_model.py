@@ -8,8 +8,8 @@ import pytest
 import workbench as wb
 
 onnx = pytest.importorskip("onnx")
-from workbench.files.onnx_layers import MAPPINGS  # noqa: E402
-from workbench.files.onnx_model import from_proto  # noqa: E402
+from workbench.models.readers.onnx_layers import MAPPINGS  # noqa: E402
+from workbench.models.readers.onnx_model import from_proto  # noqa: E402
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.layers.data import GENERATORS
 from workbench.options import FLOAT_PRECISIONS
+from workbench.testcases.data import GENERATORS
 
 MODES = wb.elemwise_modes()
 INTEGERS = ("int8", "int16", "int32")

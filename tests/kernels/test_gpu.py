@@ -5,11 +5,11 @@ import itertools
 import pytest
 
 import workbench as wb
-from workbench.backends.launches import gpu
-from workbench.backends.opencl import OpenCL
-from workbench.backends.opencl_device import find_device
-from workbench.layers.data import GENERATORS
+from workbench.backends.builtin.launches import gpu
+from workbench.backends.builtin.opencl import OpenCL
+from workbench.backends.devices.opencl_device import find_device
 from workbench.options import FLOAT_PRECISIONS, PACKS, ROUNDINGS
+from workbench.testcases.data import GENERATORS
 
 # Every shape ends inside a tile, and most sums end inside a step.
 CASES = {

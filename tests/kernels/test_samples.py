@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 import workbench as wb
-from workbench.layers.data import GENERATORS
 from workbench.options import FLOAT_PRECISIONS, PACKS, ROUNDINGS
+from workbench.testcases.data import GENERATORS
 
 MATRIX = list(itertools.product(PACKS, FLOAT_PRECISIONS))
 # Each layer meets every pack and every precision; test_options.py crosses the two.

@@ -7,11 +7,11 @@ import pytest
 
 import workbench as wb
 from workbench.backends.base import Job
-from workbench.backends.launches import cpu
-from workbench.backends.opencl_device import find_device
-from workbench.backends.run import Run
-from workbench.layers.placement import place
+from workbench.backends.builtin.launches import cpu
+from workbench.backends.builtin.run import Run
+from workbench.backends.devices.opencl_device import find_device
 from workbench.options import FLOAT_PRECISIONS, PACKS
+from workbench.testcases.placement import place
 
 PLAIN = {"convolution", "depthwise", "unary", "elemwise", "strided_copy"}
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.layers.ncnn_causes import cause_for
 from workbench.layers.registry import records
-from workbench.layers.variations import varied
+from workbench.testcases.variations import varied
 
 pytest.importorskip("ncnn")
 LAYERS = [name for name, record in sorted(records().items()) if record.in_ncnn]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.layers.data import GENERATORS
+from workbench.testcases.data import GENERATORS
 
 CONV = {"num_output": 4, "kernel_w": 3}
 RELU = wb.case("ReLU", (4,))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.layers.data import GENERATORS
 from workbench.options import FLOAT_PRECISIONS
+from workbench.testcases.data import GENERATORS
 
 SDPA = wb.case("SDPA", (4, 6, 32), (2, 40, 32), (2, 40, 8), (6, 40), attn_mask=1)
 MULTI_HEAD = wb.case("MultiHeadAttention", (8, 64), (24, 48), (24, 48), embed_dim=64, num_heads=4)

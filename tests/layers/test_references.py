@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.layers.data import GENERATORS
 from workbench.options import FLOAT_PRECISIONS
+from workbench.testcases.data import GENERATORS
 
 
 @pytest.mark.parametrize("layer", wb.layer_names())

@@ -5,7 +5,7 @@ import pytest
 
 import workbench as wb
 from workbench.models.search import smallest_set
-from workbench.tensors.arrays import relative_l2
+from workbench.numerics.arrays import relative_l2
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.tensors.arrays import relative_l2
+from workbench.numerics.arrays import relative_l2
 
 pytest.importorskip("ncnn")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.tensors.arrays import relative_l2
+from workbench.numerics.arrays import relative_l2
 
 
 def dropping_a_channel(case, options):

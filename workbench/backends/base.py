@@ -2,14 +2,17 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from workbench.errors import Unsupported
-from workbench.layers.case import Case
-from workbench.layers.placement import Placement
+from workbench.numerics.arrays import Array
 from workbench.options import Options
-from workbench.tensors.arrays import Array
 from workbench.tensors.buffer import PLAIN_FILL, Fill
+from workbench.testcases.case import Case
+from workbench.testcases.placement import Placement
+
+# What a run is planned for, so that it can choose tuned kernels.
+Target = Literal["numba", "opencl-cpu", "opencl-gpu"]
 
 
 @dataclass(frozen=True)

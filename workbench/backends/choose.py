@@ -8,14 +8,14 @@ from numbers import Real
 from typing import Any
 
 from workbench.backends.base import Backend, Job, Result
-from workbench.backends.function import Function
-from workbench.backends.ncnn_engine import Ncnn, NcnnVulkan
-from workbench.backends.numba_cpu import Numba
-from workbench.backends.opencl import OpenCL
-from workbench.backends.opencl_device import all_devices
-from workbench.backends.pickling import pickled
-from workbench.backends.reference import Reference
-from workbench.backends.worker import WORKER, Outcome, Worker, guarded_call
+from workbench.backends.builtin.numba_cpu import Numba
+from workbench.backends.builtin.opencl import OpenCL
+from workbench.backends.builtin.reference import Reference
+from workbench.backends.devices.opencl_device import all_devices
+from workbench.backends.engines.ncnn_engine import Ncnn, NcnnVulkan
+from workbench.backends.process.pickling import pickled
+from workbench.backends.process.worker import WORKER, Outcome, Worker, guarded_call
+from workbench.backends.user.function import Function
 from workbench.errors import Crashed, Unsupported, known_names, one_of, require
 
 NAMED: dict[str, Backend] = {

@@ -16,9 +16,9 @@ from workbench.cli.common import (
 )
 from workbench.errors import whole_number
 from workbench.layers.registry import layer_names, record
-from workbench.verify.audit import Audit, audit
-from workbench.verify.report import VERDICTS
-from workbench.verify.results import as_row
+from workbench.reports.report import VERDICTS
+from workbench.reports.results import as_row
+from workbench.sweeps.audit import Audit, audit
 from workbench.views.page import Section, report_section
 
 

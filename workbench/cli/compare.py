@@ -14,9 +14,9 @@ from workbench.cli.common import (
     write_report,
 )
 from workbench.files.tensor_file import read_tensor
-from workbench.layers.text import parse_shapes
 from workbench.options import PACKS
-from workbench.verify.rules import RULES, compare
+from workbench.testcases.text import parse_shapes
+from workbench.verdict.rules import RULES, compare
 from workbench.views.page import report_section
 
 

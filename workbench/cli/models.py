@@ -19,12 +19,12 @@ from workbench.cli.common import (
 from workbench.errors import require
 from workbench.files.images import IMAGES
 from workbench.files.tensor_file import DTYPES, LAYOUTS, read_tensor
-from workbench.layers.graph import Graph
-from workbench.layers.text import parse_shapes
+from workbench.models.graph import Graph
 from workbench.models.load import Sample, load_model
 from workbench.models.plan import plan, save_model
 from workbench.models.tracing import trace
 from workbench.options import PACKS, PRECISIONS
+from workbench.testcases.text import parse_shapes
 from workbench.views.trace_page import plan_sections, trace_sections
 
 

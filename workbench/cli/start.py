@@ -6,9 +6,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from workbench.backends.builtin.sources import kernel_source
 from workbench.backends.choose import backend, devices
-from workbench.backends.sources import kernel_source
-from workbench.backends.user_numba import numba_kernel
+from workbench.backends.user.numba_kernel import numba_kernel
 from workbench.cli.common import (
     FAILED,
     INTERRUPTED,
@@ -20,9 +20,9 @@ from workbench.cli.common import (
 )
 from workbench.cli.sweep import sweep_data
 from workbench.errors import require
-from workbench.layers.case import case
 from workbench.options import FLOAT_PRECISIONS, PACKS
-from workbench.verify.sweep import sweep
+from workbench.sweeps.sweep import sweep
+from workbench.testcases.case import case
 from workbench.views.page import sweep_sections
 
 _RIGHT = "load(weight_data, term + i)"

@@ -16,13 +16,13 @@ from workbench.cli.common import (
 )
 from workbench.errors import require
 from workbench.files.ncnn_param import case_from_param
-from workbench.layers.case import Case, case, cases
-from workbench.layers.data import GENERATORS
-from workbench.layers.text import parse_params, parse_shapes
 from workbench.options import FLOAT_PRECISIONS, PACKS, PRECISIONS
-from workbench.verify.results import Sweep, as_row
-from workbench.verify.rules import RULES
-from workbench.verify.sweep import DEFAULT_BACKENDS, sweep
+from workbench.reports.results import Sweep, as_row
+from workbench.sweeps.sweep import DEFAULT_BACKENDS, sweep
+from workbench.testcases.case import Case, case, cases
+from workbench.testcases.data import GENERATORS
+from workbench.testcases.text import parse_params, parse_shapes
+from workbench.verdict.rules import RULES
 from workbench.views.page import sweep_sections
 
 

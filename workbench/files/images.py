@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError, require
-from workbench.tensors.arrays import Array, Shape, as_array
+from workbench.numerics.arrays import Array, Shape, as_array
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 

@@ -10,7 +10,7 @@ import numpy as np
 from workbench.errors import require
 from workbench.layers.quantization import scaled_rows
 from workbench.layers.record import Weight
-from workbench.tensors.arrays import Array
+from workbench.numerics.arrays import Array
 
 _TAGS = {"float32": 0, "float16": 0x01306B47, "int8": 0x000D4B38}
 _TYPES = {tag: dtype for dtype, tag in _TAGS.items()} | {0x0002C056: "float32"}

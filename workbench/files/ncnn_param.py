@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError, require
-from workbench.files.paths import naming, read_text
+from workbench.files.paths import MAX_LAYERS, naming, read_text
 from workbench.layers import registry
-from workbench.layers.case import Case, case
-from workbench.layers.graph import MAX_LAYERS
 from workbench.layers.record import Layer, Param
+from workbench.testcases.case import Case, case
 
 MAGIC = "7767517"
 SHAPE_HINTS, FEATURE_MASK = 30, 31

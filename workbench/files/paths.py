@@ -8,6 +8,8 @@ from typing import Any
 
 from workbench.errors import WorkbenchError, require
 
+MAX_LAYERS = 100_000  # in a model file
+
 
 def as_path(argument: str, value: Any) -> Path:
     require(

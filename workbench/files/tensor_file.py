@@ -14,10 +14,17 @@ from workbench.errors import WorkbenchError, one_of, require
 from workbench.files.images import IMAGES, read_image
 from workbench.files.paths import as_path, check_size, naming, read_text
 from workbench.files.text_dump import Printed, parse_numbers
+from workbench.numerics.arrays import (
+    MAX_ELEMENTS,
+    Array,
+    Shape,
+    as_array,
+    checked_shape,
+    dtype_name,
+)
+from workbench.numerics.formats import FORMATS
 from workbench.options import PACKS
-from workbench.tensors.arrays import MAX_ELEMENTS, Array, Shape, as_array, checked_shape, dtype_name
 from workbench.tensors.convert import LANES
-from workbench.tensors.formats import FORMATS
 from workbench.tensors.layout import CHANNEL_ALIGNMENT, Layout, widened, widest_pack
 
 DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int32", "int64", "float64")

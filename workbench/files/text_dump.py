@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.errors import require
-from workbench.tensors.arrays import Array
-from workbench.tensors.formats import FLOAT16, FLOAT32
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import FLOAT16, FLOAT32
 
 _NUMBER = re.compile(
     r"[+-]?(?:(?P<whole>[0-9]*)\.?(?P<part>[0-9]*)(?:e(?P<power>[+-]?[0-9]{1,4}))?|inf|infinity|nan)",

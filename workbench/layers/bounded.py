@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from workbench.tensors.arrays import Array, Shape
-from workbench.tensors.formats import FLOAT16, FLOAT32, Format
+from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.formats import FLOAT16, FLOAT32, Format
 
 NO_ERROR: Array = np.zeros(())
 # The relative error of a usual fast approximation. Vulkan allows its sin and cos this much, and

@@ -12,7 +12,7 @@ import numpy as np
 from workbench.errors import WorkbenchError, require
 from workbench.layers.bounded import CHEAP, Arithmetic, Bounded
 from workbench.layers.record import Layer, Weight
-from workbench.tensors.arrays import Array, as_array, checked_shape, is_float
+from workbench.numerics.arrays import Array, as_array, checked_shape, is_float
 
 NOTE = "The allowance was estimated by perturbing the inputs of your reference."
 _DTYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "bool")

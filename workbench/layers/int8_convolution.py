@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import Unsupported, require
-from workbench.layers.case import Case
-from workbench.layers.data import Domain
 from workbench.layers.quantization import (
     LARGEST,
     in_float32,
@@ -19,7 +17,9 @@ from workbench.layers.quantization import (
     scaled_rows,
 )
 from workbench.layers.record import Param, Params, Weight
-from workbench.tensors.arrays import Array
+from workbench.numerics.arrays import Array
+from workbench.testcases.case import Case
+from workbench.testcases.data import Domain
 
 WEIGHT_SCALES = "weight_data_int8_scales"
 INPUT_SCALE = "bottom_blob_int8_scales"

@@ -10,9 +10,9 @@ import numpy as np
 from workbench.layers import functions as fused
 from workbench.layers import operations as op
 from workbench.layers.bounded import Bounded, step
-from workbench.layers.data import Domain
 from workbench.layers.operations import Function, exact, library, select, special
-from workbench.tensors.arrays import Array
+from workbench.numerics.arrays import Array
+from workbench.testcases.data import Domain
 
 FLOATS, INTEGERS, BOOL = ("float32", "float16"), ("int32", "int16", "int8"), ("bool",)
 NUMBERS = FLOATS + INTEGERS

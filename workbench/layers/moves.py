@@ -5,7 +5,7 @@ from functools import partial
 
 from workbench.errors import require
 from workbench.layers.record import Layer, Params
-from workbench.tensors.arrays import Shape, axis_names
+from workbench.numerics.arrays import Shape, axis_names
 
 ELEMENT_TYPES = ("float32", "int32", "int16", "int8", "uint8")
 REST = -233  # ncnn's mark for "all that is left", or "not given"

@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.layers.bounded import CHEAP, Bounded, apply, joined, lifted, step
 from workbench.layers.functions import clip, exp, sigmoid, softplus, tanh
-from workbench.tensors.arrays import Array
+from workbench.numerics.arrays import Array
 
 Function = Callable[..., Bounded]
 

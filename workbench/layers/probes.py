@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from workbench.layers.case import Case
-from workbench.tensors.arrays import Array, Shape, axis_names
+from workbench.numerics.arrays import Array, Shape, axis_names
+from workbench.testcases.case import Case
 
 # Sums of this many terms of ±1 stay exact in float16, and nearly all of them in bfloat16.
 EXACT_TERMS = 4096

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.layers.bounded import Bounded, computed, step
-from workbench.layers.data import Domain, Stretched
-from workbench.layers.placement import Placement
 from workbench.layers.record import Params, Weight
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
+from workbench.testcases.data import Domain, Stretched
+from workbench.testcases.placement import Placement
 
 LARGEST = 127  # ncnn never makes -128
 USUAL_SCALES = (90.0, 110.0)  # between int8 and the values that the generators draw

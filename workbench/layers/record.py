@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from workbench.errors import WorkbenchError, known_names, one_of, require
-from workbench.layers.data import Domain
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
+from workbench.testcases.data import Domain
 
 if TYPE_CHECKING:
     from workbench.layers.bounded import Bounded
-    from workbench.layers.case import Case
-    from workbench.layers.placement import Placement
     from workbench.layers.probes import Contest, Probe
+    from workbench.testcases.case import Case
+    from workbench.testcases.placement import Placement
 
 
 class Params(Mapping[str, Any]):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.layers.bounded import Arithmetic, Bounded, joined
-from workbench.tensors.arrays import Array
+from workbench.numerics.arrays import Array
 
 _PARTS = 8
 

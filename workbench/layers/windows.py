@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.errors import require
 from workbench.layers.record import Params
-from workbench.tensors.arrays import Array
+from workbench.numerics.arrays import Array
 
 SIDES = {
     "d": ("pad_front", "pad_behind"),

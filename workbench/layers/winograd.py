@@ -2,7 +2,7 @@
 
 A tile mixes its neighbours in, so an element's own terms bound nothing: |x| is taken from its
 neighbourhood. A worst-case bound would admit any output, so the growth factors are measured ones,
-with a margin. tests/verify/test_winograd.py measures them.
+with a margin. tests/verdict/test_winograd.py measures them.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ import numpy as np
 
 from workbench.layers.bounded import Bounded
 from workbench.layers.windows import Window
-from workbench.tensors.arrays import Array
-from workbench.tensors.formats import FLOAT16, FLOAT32
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import FLOAT16, FLOAT32
 
 _REACH = 7  # F(6, 3) has tiles of 8
 # How much tiles amplify a rounding: F(2, 3), which is exact on small integers, and up to F(6, 3).

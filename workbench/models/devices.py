@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from workbench.backends.base import Backend
 from workbench.errors import KernelError
-from workbench.layers.case import Case
-from workbench.layers.graph import Node, Outputs
+from workbench.models.graph import Node, Outputs
 from workbench.models.steps import emulated, nothing_ran, runner, step
 from workbench.models.trace import VERDICTS
+from workbench.numerics.formats import FORMATS
 from workbench.options import Options
-from workbench.tensors.formats import FORMATS
-from workbench.verify.check import check
-from workbench.verify.report import Report
+from workbench.reports.report import Report
+from workbench.testcases.case import Case
+from workbench.verdict.check import check
 
 
 @dataclass(frozen=True)

@@ -14,20 +14,20 @@ from workbench.files.paths import as_path, naming
 from workbench.files.tensor_file import read_dump
 from workbench.files.text_dump import Printed
 from workbench.layers.bounded import Arithmetic, Bounded
-from workbench.layers.case import Case
-from workbench.layers.evaluate import Load
-from workbench.layers.graph import INPUT, Graph, Node, Outputs
 from workbench.models import measure
 from workbench.models.devices import Device, Seen, judged
+from workbench.models.graph import INPUT, Graph, Node, Outputs
 from workbench.models.load import Sample
 from workbench.models.steps import EXACT, for_case, step, storage
 from workbench.models.trace import percent
+from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.formats import Format
 from workbench.options import Options
-from workbench.tensors.arrays import Array, Shape
-from workbench.tensors.formats import Format
-from workbench.verify.judge import verdict_on
-from workbench.verify.report import Report
-from workbench.verify.trial import Trial
+from workbench.reports.report import Report
+from workbench.testcases.case import Case
+from workbench.testcases.evaluate import Load
+from workbench.verdict.judge import verdict_on
+from workbench.verdict.trial import Trial
 
 # Without its inputs a layer has no limit. It is a suspect at this many times the emulated error.
 _SUSPECT = 10

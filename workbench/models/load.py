@@ -8,11 +8,11 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, known_names, require, whole_number
 from workbench.files.images import IMAGES
-from workbench.files.ncnn_model import NcnnModel, read_ncnn
 from workbench.files.paths import as_path
 from workbench.files.tensor_file import read_tensor
-from workbench.layers.graph import Graph
-from workbench.tensors.arrays import Array, as_array
+from workbench.models.graph import Graph
+from workbench.models.readers.ncnn_model import NcnnModel, read_ncnn
+from workbench.numerics.arrays import Array, as_array
 
 Sample = dict[str, Array]
 
@@ -43,7 +43,7 @@ def load_model(
             "weights and seed are for .param files: ONNX has its own.",
         )
         try:
-            from workbench.files.onnx_model import read_onnx
+            from workbench.models.readers.onnx_model import read_onnx
         except ImportError as error:
             raise WorkbenchError(f"Reading ONNX needs `pip install onnx` ({error}).") from error
         return read_onnx(path, outputs)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from workbench.layers.bounded import Arithmetic
-from workbench.layers.case import Case
-from workbench.layers.evaluate import values
-from workbench.layers.graph import Node, Outputs
-from workbench.layers.placement import place, rounded
 from workbench.layers.quantization import LARGEST, quantized_rows
+from workbench.models.graph import Node, Outputs
 from workbench.models.steps import EXACT, Blobs, emulated, step, storage, stored
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import FLOAT16, FORMATS
 from workbench.options import Options
-from workbench.tensors.arrays import Array
-from workbench.tensors.formats import FLOAT16, FORMATS
-from workbench.verify.overview import error_of
+from workbench.reports.overview import error_of
+from workbench.testcases.case import Case
+from workbench.testcases.evaluate import values
+from workbench.testcases.placement import place, rounded
 
 
 @dataclass

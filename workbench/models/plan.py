@@ -13,8 +13,8 @@ from workbench.backends.choose import backend as choose
 from workbench.backends.choose import device_of
 from workbench.errors import KernelError, known_names, require
 from workbench.files.paths import as_path
-from workbench.layers.graph import INPUT, Graph
 from workbench.models import measure
+from workbench.models.graph import INPUT, Graph
 from workbench.models.load import Sample, checked_model, measurable, samples
 from workbench.models.run import Runs
 from workbench.models.search import smallest_set
@@ -31,7 +31,7 @@ from workbench.models.steps import (
 from workbench.models.trace import percent
 from workbench.options import Options
 from workbench.progress import progress_bar
-from workbench.verify.report import UNSAVED, preformatted
+from workbench.reports.report import UNSAVED, preformatted
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

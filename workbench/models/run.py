@@ -12,13 +12,13 @@ import numpy as np
 from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
 from workbench.backends.choose import call
-from workbench.backends.ncnn_engine import Ncnn
-from workbench.backends.ncnn_wheel import extract
-from workbench.backends.worker import running
+from workbench.backends.engines.ncnn_engine import Ncnn
+from workbench.backends.engines.ncnn_wheel import extract
+from workbench.backends.process.worker import running
 from workbench.errors import Crashed, KernelError, Unsupported
-from workbench.files.ncnn_model import NcnnModel
-from workbench.layers.graph import Graph
+from workbench.models.graph import Graph
 from workbench.models.load import Sample, checked_model, has_several, samples
+from workbench.models.readers.ncnn_model import NcnnModel
 from workbench.models.steps import (
     Blobs,
     advance,

@@ -9,10 +9,10 @@ import numpy as np
 
 from workbench.backends.base import Backend, Job
 from workbench.backends.choose import NAMED, call
-from workbench.backends.ncnn_engine import Ncnn
+from workbench.backends.engines.ncnn_engine import Ncnn
 from workbench.errors import Crashed, KernelError, Unsupported, require
-from workbench.layers.case import Case
-from workbench.layers.graph import (
+from workbench.layers.record import Params
+from workbench.models.graph import (
     NO_BF16,
     NO_FP16_ARITHMETIC,
     NO_FP16_STORAGE,
@@ -20,14 +20,14 @@ from workbench.layers.graph import (
     Node,
     Outputs,
 )
-from workbench.layers.placement import STORAGE, quantized
-from workbench.layers.record import Params
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import BFLOAT16, FLOAT16, FORMATS, Format
 from workbench.options import PACKS, Options, parse_options
-from workbench.tensors.arrays import Array
-from workbench.tensors.formats import BFLOAT16, FLOAT16, FORMATS, Format
-from workbench.verify.check import run
-from workbench.verify.report import Finding, Report
-from workbench.verify.trial import Trial
+from workbench.reports.report import Finding, Report
+from workbench.testcases.case import Case
+from workbench.testcases.placement import STORAGE, quantized
+from workbench.verdict.check import run
+from workbench.verdict.trial import Trial
 
 Runner = Callable[[Case, Options], Outputs]
 Blobs = dict[str, Array]

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from workbench.errors import known_names, require, whole_number
-from workbench.layers.case import Case
-from workbench.layers.graph import Graph
+from workbench.models.graph import Graph
 from workbench.models.load import Sample
 from workbench.models.steps import EXACT, advance, operands_of, step
+from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.formats import FLOAT16
 from workbench.options import Options
-from workbench.tensors.arrays import Array, Shape
-from workbench.tensors.formats import FLOAT16
-from workbench.verify.report import UNSAVED, Report, preformatted
+from workbench.reports.report import UNSAVED, Report, preformatted
+from workbench.testcases.case import Case
 
 FAULTY = ("suspect", "fail", "crash")
 VERDICTS = ("", "skip", "pass", "warn", *FAULTY)  # from best to worst

@@ -11,14 +11,14 @@ import numpy as np
 from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
 from workbench.backends.choose import device_of
-from workbench.backends.ncnn_engine import Ncnn
+from workbench.backends.engines.ncnn_engine import Ncnn
 from workbench.errors import KernelError, require
-from workbench.files.ncnn_model import NcnnModel
-from workbench.layers.graph import INPUT, Graph, Node, Outputs
 from workbench.models import measure
 from workbench.models.devices import Device, Kernels, Seen
 from workbench.models.dumps import Dumps
+from workbench.models.graph import INPUT, Graph, Node, Outputs
 from workbench.models.load import Sample, checked_model, measurable, samples
+from workbench.models.readers.ncnn_model import NcnnModel
 from workbench.models.run import Runs
 from workbench.models.steps import (
     EXACT,
@@ -32,11 +32,11 @@ from workbench.models.steps import (
     storage,
 )
 from workbench.models.trace import FAULTY, VERDICTS, Maps, Row, Trace, percent
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import FLOAT32
 from workbench.options import Options
 from workbench.progress import progress_bar
-from workbench.tensors.arrays import Array
-from workbench.tensors.formats import FLOAT32
-from workbench.verify.report import Report
+from workbench.reports.report import Report
 
 _REPORTS = 3  # each holds whole tensors
 _WORST_CHANNELS = 3

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from workbench.tensors.arrays import Array
+from workbench.numerics.arrays import Array
 from workbench.tensors.layout import Layout
 from workbench.tensors.ledger import allocated
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import one_of, require, whole_number
-from workbench.tensors.arrays import Array, Shape, as_array, checked_shape
+from workbench.numerics.arrays import Array, Shape, as_array, checked_shape
 
 LANES = {"NC4HW4": 4, "NC8HW8": 8, "NC16HW16": 16}
 LAYOUTS = ("NCHW", "NHWC", *LANES)

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.formats import FORMATS
 from workbench.options import PACKS
-from workbench.tensors.arrays import Array, Shape
-from workbench.tensors.formats import FORMATS
 
 CHANNEL_ALIGNMENT = 16  # bytes
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from workbench.errors import WorkbenchError, one_of, require, whole_number
+from workbench.numerics.arrays import Array, Shape, as_array, axis_names, checked_shape, dtype_name
+from workbench.numerics.formats import FORMATS
 from workbench.options import PACKS
-from workbench.tensors.arrays import Array, Shape, as_array, axis_names, checked_shape, dtype_name
-from workbench.tensors.formats import FORMATS
 from workbench.tensors.layout import Layout, widest_pack
 from workbench.tensors.ledger import allocated
 

@@ -4,10 +4,10 @@ from functools import singledispatch
 from typing import Any
 
 from workbench.errors import WorkbenchError, require
-from workbench.layers.case import Case
 from workbench.models.trace import Trace
-from workbench.verify.report import Report
-from workbench.verify.results import Sweep
+from workbench.reports.report import Report
+from workbench.reports.results import Sweep
+from workbench.testcases.case import Case
 
 
 @singledispatch

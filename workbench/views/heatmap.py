@@ -6,9 +6,9 @@ from typing import Any
 from workbench.errors import WorkbenchError, known_names, require
 from workbench.models.plan import Plan
 from workbench.models.trace import Trace
+from workbench.reports.report import Report
+from workbench.reports.results import Sweep
 from workbench.tensors.mat import Mat
-from workbench.verify.report import Report
-from workbench.verify.results import Sweep
 
 
 def heatmap(result: Any, /, **choices: Any) -> Any:

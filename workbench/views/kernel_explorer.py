@@ -9,17 +9,17 @@ import ipywidgets as widgets
 from workbench.backends.base import Backend
 from workbench.backends.choose import NAMED
 from workbench.backends.choose import backend as choose
-from workbench.layers.case import Case, case, cases
-from workbench.layers.data import GENERATORS
 from workbench.layers.registry import layer_names
-from workbench.layers.text import params_text, parse_params, parse_shapes, shapes_text
 from workbench.options import FLOAT_PRECISIONS, PACKS, PRECISIONS, Options
 from workbench.progress import progress_bar
-from workbench.verify.check import checked
-from workbench.verify.judge import judge
-from workbench.verify.report import Report
-from workbench.verify.results import VERDICT_COLOURS, Sweep
-from workbench.verify.trial import Trial
+from workbench.reports.report import Report
+from workbench.reports.results import VERDICT_COLOURS, Sweep
+from workbench.testcases.case import Case, case, cases
+from workbench.testcases.data import GENERATORS
+from workbench.testcases.text import params_text, parse_params, parse_shapes, shapes_text
+from workbench.verdict.check import checked
+from workbench.verdict.judge import judge
+from workbench.verdict.trial import Trial
 from workbench.views.mosaic import worst_report
 from workbench.views.report_view import LABELLED, Controls, ReportView
 

@@ -9,7 +9,7 @@ from matplotlib.collections import PatchCollection
 from matplotlib.patches import Patch, Rectangle
 
 from workbench.errors import require
-from workbench.tensors.arrays import Array, axis_names
+from workbench.numerics.arrays import Array, axis_names
 from workbench.tensors.layout import Layout
 from workbench.tensors.mat import Mat
 from workbench.views.figures import Picture

@@ -10,9 +10,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from workbench.errors import one_of, require
-from workbench.verify.overview import Overview
-from workbench.verify.report import VERDICTS, Report
-from workbench.verify.results import VERDICT_COLOURS, Sweep, cell_text
+from workbench.reports.overview import Overview
+from workbench.reports.report import VERDICTS, Report
+from workbench.reports.results import VERDICT_COLOURS, Sweep, cell_text
 from workbench.views.figures import METRICS, Picture, Scale, special_legend
 
 _MARKERS = "osD^vP*X"

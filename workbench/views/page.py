@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.files.paths import write_file
-from workbench.verify.report import Report
-from workbench.verify.results import Sweep
+from workbench.reports.report import Report
+from workbench.reports.results import Sweep
 from workbench.views.heatmap import heatmap
 
 _MOST_REPORTS = 12

@@ -8,9 +8,9 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from workbench.errors import one_of, require
-from workbench.tensors.arrays import Array, axis_names, index_text
-from workbench.verify.overview import Overview, as_volume, grid_columns, lane_count, summarize
-from workbench.verify.report import Report
+from workbench.numerics.arrays import Array, axis_names, index_text
+from workbench.reports.overview import Overview, as_volume, grid_columns, lane_count, summarize
+from workbench.reports.report import Report
 from workbench.views.figures import METRICS, Picture, Scale, special_legend
 
 _MARK = "#d00000"

@@ -9,8 +9,8 @@ import ipywidgets as widgets
 from ipyevents import Event
 
 from workbench.errors import WorkbenchError
-from workbench.verify.overview import as_volume
-from workbench.verify.report import Report
+from workbench.reports.overview import as_volume
+from workbench.reports.report import Report
 from workbench.views.figures import METRICS
 from workbench.views.panels import Panels, chosen_overview, plane_of
 

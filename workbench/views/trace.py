@@ -13,8 +13,8 @@ from workbench.errors import one_of, require
 from workbench.models.plan import Plan
 from workbench.models.steps import storage
 from workbench.models.trace import FAULTY, Maps, Row, Trace, percent
-from workbench.tensors.arrays import Array
-from workbench.tensors.formats import FLOAT16
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import FLOAT16
 from workbench.views.figures import SPECIAL_COLOURS, Picture
 
 ERRORS = ("own", "accumulated")

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 from ipyevents import Event
 
 from workbench.models.trace import Row, Trace
-from workbench.verify.report import preformatted
+from workbench.reports.report import preformatted
 from workbench.views.report_view import LABELLED, PICTURE, Controls
 from workbench.views.trace import ERRORS, TracePanels, layer_figure
 

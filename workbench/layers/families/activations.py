@@ -8,7 +8,7 @@ import numpy as np
 from workbench.layers import functions, operations
 from workbench.layers.bounded import Bounded
 from workbench.layers.record import Layer, Param, flag, same_shape, sample
-from workbench.tensors.formats import FLOAT32
+from workbench.numerics.formats import FLOAT32
 
 # One of each rank, on both sides of each pack, with and without a gap between channels.
 POINTWISE_SHAPES = ((16, 5, 7), (1,), (33,), (24, 9), (13, 3, 3), (12, 2, 3, 5))

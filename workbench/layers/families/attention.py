@@ -9,13 +9,13 @@ from numpy.random import Generator
 
 from workbench.errors import require
 from workbench.layers.bounded import Bounded
-from workbench.layers.case import Case
-from workbench.layers.data import Domain
 from workbench.layers.functions import softmax
 from workbench.layers.probes import Probe, units
 from workbench.layers.record import Layer, Param, Params, Shapes, Weight, check_rank, flag, sample
 from workbench.layers.sums import matmul
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
+from workbench.testcases.case import Case
+from workbench.testcases.data import Domain
 
 Item = TypeVar("Item")
 

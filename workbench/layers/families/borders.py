@@ -25,7 +25,7 @@ from workbench.layers.record import (
     per_channel,
     sample,
 )
-from workbench.tensors.arrays import Shape, axis_names
+from workbench.numerics.arrays import Shape, axis_names
 
 _OFFSETS = {"woffset": 0, "hoffset": 1, "doffset": 13, "coffset": 2}
 _LENGTHS = {"outw": 3, "outh": 4, "outd": 14, "outc": 5}

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from workbench.errors import require
-from workbench.layers.placement import Placement
 from workbench.layers.record import Layer, Param, Params, Shapes, same_shape, sample
+from workbench.testcases.placement import Placement
 
 # 0 is whatever the precision stores.
 TYPES = {0: None, 1: "float32", 2: "float16", 3: "int8", 4: "bfloat16"}

@@ -7,7 +7,6 @@ import numpy as np
 
 from workbench.errors import require
 from workbench.layers.bounded import Bounded, apply, computed
-from workbench.layers.data import Domain
 from workbench.layers.families.activations import POINTWISE_SHAPES
 from workbench.layers.operations import less, select
 from workbench.layers.record import (
@@ -21,7 +20,8 @@ from workbench.layers.record import (
     same_shape,
     sample,
 )
-from workbench.tensors.formats import FLOAT32
+from workbench.numerics.formats import FLOAT32
+from workbench.testcases.data import Domain
 
 FROM_INPUT = -233
 ZERO_DEVIATION = 1e-4  # what BatchNorm divides by instead of zero

@@ -13,7 +13,6 @@ from workbench.errors import require
 from workbench.layers import int8_convolution as int8
 from workbench.layers import winograd
 from workbench.layers.bounded import Bounded, joined
-from workbench.layers.case import Case
 from workbench.layers.functions import activated, activation_params, check_activation, fused
 from workbench.layers.probes import Probe, weighted_sum_probe
 from workbench.layers.quantization import dequantized, descale, integer_matmul, to_int8
@@ -31,7 +30,8 @@ from workbench.layers.record import (
 )
 from workbench.layers.sums import matmul
 from workbench.layers.windows import Window, axes_of, check_fit, pads, patches, split_padding
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
+from workbench.testcases.case import Case
 
 SAME_UPPER, SAME_LOWER = -233, -234
 _COLUMN_ELEMENTS = 1 << 20  # of the im2col matrix, at a time

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from workbench.layers.bounded import Bounded
 from workbench.layers.moves import move
-from workbench.layers.placement import Placement
 from workbench.layers.record import Param, Params, sample
-from workbench.tensors.arrays import Shape
+from workbench.numerics.arrays import Shape
+from workbench.numerics.formats import FORMATS
 from workbench.tensors.convert import LAYOUTS, convert_layout, logical_shape, stored_shape
-from workbench.tensors.formats import FORMATS
+from workbench.testcases.placement import Placement
 
 
 def copied_shape(p: Params, shape: Shape) -> Shape:

@@ -11,7 +11,7 @@ from workbench.layers.families.convolution import SAME_UPPER, convolve
 from workbench.layers.functions import activated, check_activation, fused
 from workbench.layers.record import Layer, Param, Params, Sample, Shapes, flag, sample
 from workbench.layers.windows import SIDES, Window, pads, patches, split_padding
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
 
 
 def transposed_windows(p: Params, shape: Shape) -> list[Window]:

@@ -9,12 +9,12 @@ import numpy as np
 from workbench.errors import require
 from workbench.layers import operations as op
 from workbench.layers.bounded import Bounded, joined, step
-from workbench.layers.data import Domain
 from workbench.layers.families.activations import POINTWISE_SHAPES
 from workbench.layers.modes import ANY, MODES, NONZERO, POSITIVE, floats
 from workbench.layers.record import Layer, Param, Params, Shapes, flag, same_shape, sample
 from workbench.layers.sums import total
-from workbench.tensors.arrays import Shape
+from workbench.numerics.arrays import Shape
+from workbench.testcases.data import Domain
 
 # By the names of their lines in the kernels' tables.
 _OPERATIONS = {name.lower(): mode for name, mode in MODES.items()} | {

@@ -9,8 +9,6 @@ from numpy.random import Generator
 
 from workbench.errors import require
 from workbench.layers.bounded import Bounded
-from workbench.layers.case import Case
-from workbench.layers.placement import Placement
 from workbench.layers.probes import Probe, distinct, units
 from workbench.layers.quantization import (
     LARGEST,
@@ -26,7 +24,9 @@ from workbench.layers.quantization import (
 )
 from workbench.layers.record import Layer, Param, Params, Shapes, Weight, check_rank, flag, sample
 from workbench.layers.sums import largest, matmul
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
+from workbench.testcases.case import Case
+from workbench.testcases.placement import Placement
 
 # By constant_broadcast_type_C; -1 means that there is no C.
 _C_AXES = {0: "_", 1: "m", 2: "m_", 3: "mn", 4: "_n"}

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from workbench.layers.bounded import Bounded
-from workbench.layers.case import Case
 from workbench.layers.functions import activated, activation_params, check_activation, fused
 from workbench.layers.probes import Probe, weighted_sum_probe
 from workbench.layers.quantization import (
@@ -23,7 +22,8 @@ from workbench.layers.quantization import (
 )
 from workbench.layers.record import Layer, Param, Params, Shapes, Weight, check_rank, flag, sample
 from workbench.layers.sums import matmul
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
+from workbench.testcases.case import Case
 
 _PART = 8  # the fewest terms in a partial sum that is stored
 

@@ -8,8 +8,8 @@ from workbench.errors import require
 from workbench.layers.bounded import Bounded
 from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, flag, sample
 from workbench.layers.sums import matmul
-from workbench.tensors.arrays import Array
-from workbench.tensors.formats import FLOAT32, Format
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import FLOAT32, Format
 
 NEAREST, BILINEAR, BICUBIC = 1, 2, 3
 _CUBIC_A = -0.75

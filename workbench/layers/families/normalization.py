@@ -11,7 +11,6 @@ from numpy.random import Generator
 
 from workbench.errors import require
 from workbench.layers.bounded import Bounded, apply
-from workbench.layers.case import Case
 from workbench.layers.probes import Probe, distinct, units
 from workbench.layers.record import (
     Layer,
@@ -26,7 +25,8 @@ from workbench.layers.record import (
     sample,
 )
 from workbench.layers.sums import mean
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
+from workbench.testcases.case import Case
 
 _SHARES = 32  # one term more or less changes the variance of this many by several bfloat16 ulps
 _MOST_PROBES = 64

@@ -7,12 +7,12 @@ import numpy as np
 
 from workbench.errors import require
 from workbench.layers.bounded import Bounded, joined
-from workbench.layers.case import Case
 from workbench.layers.probes import Contest, Probe, contest, input_sum_probe
 from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, flag, sample
 from workbench.layers.sums import divided, largest, total
 from workbench.layers.windows import Window, axes_of, check_fit, pads, split_padding
-from workbench.tensors.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape
+from workbench.testcases.case import Case
 
 MAX, AVERAGE = 0, 1
 FULL, VALID, SAME_UPPER, SAME_LOWER = range(4)

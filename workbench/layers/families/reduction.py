@@ -9,8 +9,6 @@ from numpy.random import Generator
 
 from workbench.errors import require
 from workbench.layers.bounded import Bounded, apply, joined, step
-from workbench.layers.case import Case
-from workbench.layers.data import Domain
 from workbench.layers.functions import UNDERFLOWS, exp
 from workbench.layers.probes import Contest, Probe, contest, input_sum_probe
 from workbench.layers.record import (
@@ -24,7 +22,9 @@ from workbench.layers.record import (
     sample,
 )
 from workbench.layers.sums import divided, largest, total
-from workbench.tensors.arrays import Array, Shape, axis_names
+from workbench.numerics.arrays import Array, Shape, axis_names
+from workbench.testcases.case import Case
+from workbench.testcases.data import Domain
 
 SUM, ASUM, SUMSQ, MEAN, MAX, MIN, PROD, L1, L2, LOG_SUM, LOG_SUM_EXP = range(11)
 

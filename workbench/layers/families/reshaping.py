@@ -20,7 +20,7 @@ from workbench.layers.record import (
     flag,
     sample,
 )
-from workbench.tensors.arrays import Shape, axis_names
+from workbench.numerics.arrays import Shape, axis_names
 
 _IDS = {"w": 0, "h": 1, "d": 11, "c": 2}
 _SQUEEZE_FLAGS = {f"squeeze_{name}": id for name, id in _IDS.items()}

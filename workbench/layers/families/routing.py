@@ -9,7 +9,6 @@ import numpy as np
 from workbench.errors import require
 from workbench.layers.bounded import Bounded, joined
 from workbench.layers.moves import REST, move, refuse
-from workbench.layers.placement import Placement
 from workbench.layers.record import (
     Layer,
     Param,
@@ -22,8 +21,9 @@ from workbench.layers.record import (
     same_shape,
     sample,
 )
+from workbench.numerics.arrays import Shape, axis_names
 from workbench.options import PACKS
-from workbench.tensors.arrays import Shape, axis_names
+from workbench.testcases.placement import Placement
 
 _SIZES = (Param("w", 0), Param("h", 1), Param("d", 11), Param("c", 2))
 _SHAPES = ((16, 5, 7), (13,), (24, 9), (12, 3, 2, 5), (3, 3, 3))

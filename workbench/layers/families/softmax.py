@@ -4,11 +4,11 @@ import numpy as np
 from numpy.random import Generator
 
 from workbench.errors import require
-from workbench.layers.case import Case
 from workbench.layers.functions import softmax
 from workbench.layers.probes import Probe
 from workbench.layers.record import Layer, Param, Params, Shapes, checked_axis, same_shape, sample
-from workbench.tensors.arrays import Array, axis_names
+from workbench.numerics.arrays import Array, axis_names
+from workbench.testcases.case import Case
 
 _ABSENT = -64.0  # its exp adds nothing to a sum of ones
 _SHARES = 32  # one more term changes an equal share by several bfloat16 ulps

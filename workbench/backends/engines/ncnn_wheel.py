@@ -1,0 +1,91 @@
+"""The ncnn wheel: networks in, blobs out, and what its build does on this processor."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import Crashed, Unsupported
+from workbench.files.ncnn_param import Line, format_lines
+from workbench.numerics.arrays import Array
+
+FLAGS = {
+    "fp16p": ("use_fp16_packed",),
+    "fp16s": ("use_fp16_packed", "use_fp16_storage"),
+    "fp16a": ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic"),
+    "bf16s": ("use_bf16_storage",),
+}
+
+
+@cache
+def wheel() -> Any:
+    try:
+        import ncnn
+    except ImportError as error:
+        raise Unsupported("ncnn is not installed: `pip install ncnn`") from error
+    return ncnn
+
+
+def new_net(precision: str, packing: bool) -> Any:
+    class Net(wheel().Net):  # type: ignore[misc]
+        """Unlike ncnn's, it takes attributes."""
+
+    net = Net()
+    for flag in {flag for flags in FLAGS.values() for flag in flags}:
+        setattr(net.opt, flag, flag in FLAGS.get(precision, ()))
+    net.opt.use_packing_layout = packing
+    net.opt.use_vulkan_compute = net.opt.lightmode = False
+    return net
+
+
+def extract(
+    net: Any, feeds: dict[str, Array], names: Sequence[str]
+) -> tuple[list[Array], list[tuple[int, int]], float]:
+    """The blobs unpacked and widened, the (pack, bits) that each really had, and the seconds."""
+    extractor = net.create_extractor()
+    extractor.set_light_mode(False)
+    for name, values in feeds.items():
+        copy = np.array(values, order="C")  # ncnn.Mat ignores strides, and only borrows
+        extractor.input(name, wheel().Mat(copy).clone())
+    start = time.perf_counter()
+    raw = [_blob(extractor, name, 1) for name in names]
+    seconds = time.perf_counter() - start
+    outputs = [np.array(_unpacked(_blob(extractor, name, 0))) for name in names]
+    return outputs, [(mat.elempack, mat.elembits()) for mat in raw], seconds
+
+
+def _blob(extractor: Any, name: str, form: int) -> Any:
+    status, mat = extractor.extract(name, form)
+    if status or mat.empty():
+        raise Crashed(f"ncnn gave no blob {name!r}: it returned {status}.")
+    return mat
+
+
+def _unpacked(mat: Any) -> Any:
+    """With packing off ncnn hands over what a Packing layer made, and reading that segfaults."""
+    return mat if mat.elempack == 1 else wheel().convert_packing(mat, 1)
+
+
+@cache
+def cpu_traits() -> dict[str, Any]:
+    """What this build does on this processor, found by running a ReLU."""
+
+    def relu(precision: str, value: float) -> tuple[float, int, int]:
+        net = new_net(precision, packing=True)
+        net.load_param_mem(
+            format_lines(
+                [Line("Input", "a", (), ("a",), {}), Line("ReLU", "b", ("a",), ("b",), {})]
+            )
+        )
+        net.load_model_mem(b"")
+        outputs, raw, _ = extract(net, {"a": np.full((16, 4, 4), value, np.float32)}, ["b"])
+        return float(outputs[0].flat[0]), *raw[0]
+
+    tie, above = (relu("bf16s", 1 + part * 2.0**-7)[0] > 1 for part in (0.5, 0.75))
+    return {
+        "pack": max(relu("fp32", 1)[1], relu("fp16a", 1)[1]),
+        "fp16": relu("fp16s", 1)[2] == 16,
+        "bf16 rounding": "away" if tie else "nearest" if above else "truncate",
+    }

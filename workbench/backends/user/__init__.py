@@ -1,0 +1,1 @@
+"""Users' kernels, one file for each language."""

@@ -1,0 +1,62 @@
+"""Any Python callable as a back end."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workbench.backends.base import Backend, Job, Result, variable_name
+from workbench.backends.process.worker import running
+from workbench.errors import Crashed, WorkbenchError
+from workbench.numerics.arrays import Array, as_array
+from workbench.tensors.layout import widened
+
+
+@dataclass(frozen=True, kw_only=True)
+class Function(Backend):
+    """`function(case, options)` gets inputs and weights rounded to storage, and gives arrays."""
+
+    function: Callable[..., Any]
+
+    def execute(self, job: Job) -> Result:
+        ran, case = self.ran(job), job.case
+        lent = case.holding(
+            [x.copy() for x in case.inputs], {k: w.copy() for k, w in case.weights.items()}
+        )
+        for array in (*lent.inputs, *lent.weights.values()):
+            array.flags.writeable = True  # C code would not heed it, so changes are looked for
+        start = time.perf_counter()
+        with running(self.timeout):
+            result = self.function(lent, job.options)
+        seconds = time.perf_counter() - start
+        before = {f"input {i}": x for i, x in enumerate(case.inputs)} | dict(case.weights)
+        after = (*lent.inputs, *lent.weights.values())
+        damage = tuple(
+            f"{name} was changed by the kernel."
+            for (name, old), new in zip(before.items(), after, strict=True)
+            if old.tobytes() != new.tobytes() and not (case.record.in_place and name == "input 0")
+        )
+        try:
+            outputs = as_outputs(result, len(case.output_shapes))
+        except WorkbenchError as error:
+            raise Crashed(f"{self.name} returned {type(result).__name__}: {error}") from None
+        return Result(outputs, ran, seconds, damage=damage)
+
+    def source(self) -> str:
+        return variable_name(self, self.function)
+
+    def functions(self) -> tuple[Any, ...]:
+        return (self.function,)
+
+
+def as_outputs(result: Any, count: int) -> tuple[Array, ...]:
+    """A tuple holds several outputs. So does a list of arrays, unless the layer has only one."""
+    is_several = isinstance(result, tuple) or (
+        isinstance(result, list)
+        and (count > 1 or (len(result) == 1 and hasattr(result[0], "shape")))
+    )
+    return tuple(
+        np.array(widened(as_array("the output", y))) for y in (result if is_several else [result])
+    )

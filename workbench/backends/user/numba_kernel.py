@@ -1,0 +1,139 @@
+"""A user's numba kernel."""
+
+import hashlib
+import inspect
+import linecache
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from workbench.backends.base import Backend, Job, Result, variable_name
+from workbench.backends.builtin.numba_cpu import COMPILER_OPTIONS, Numba, launch_arguments
+from workbench.backends.process.pickling import pickled
+from workbench.backends.process.worker import running
+from workbench.backends.user.call import Call, built_in_launches, check_functions, own_arguments
+from workbench.errors import Crashed, require
+from workbench.tensors.buffer import Buffer
+
+_MOST_KEPT = 64
+_dispatchers: dict[bytes, Any] = {}  # by the function's code and all that it refers to
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NumbaKernel(Numba):
+    isolate: bool = True
+    function: Callable[..., Any] | str
+    flags: dict[str, Any]
+    args: Callable[[Call], Sequence[Any]] | None
+    weights: Any
+    built_in: ClassVar[bool] = False
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def functions(self) -> tuple[Any, ...]:
+        return self.function, self.args, self.weights
+
+    def execute(self, job: Job) -> Result:
+        ran, kernel = self.ran(job), self._dispatcher()
+        if self.args is not None:
+            run, _, arguments = own_arguments(job, self.args, self.weights)
+            values = [_raw(each) if isinstance(each, Buffer) else each for each in arguments]
+            _compile(kernel, values)
+            if self.flags.get("parallel"):
+                import numba
+
+                numba.set_num_threads(job.options.threads)
+            with running(self.timeout):
+                start = time.perf_counter()
+                kernel(*values)
+                return run.result(ran, time.perf_counter() - start)
+        run, _, replaced = built_in_launches(job, kernel.__name__, self.weights)
+        seconds = 0.0
+        for launch in run.launches:
+            if launch.kernel == replaced:
+                values = launch_arguments(launch, job)
+                _compile(kernel, [*values, 0, 0])
+                seconds += self.call(kernel, values, launch.work[-1], job)
+            else:
+                seconds += self.launch(launch, job)
+        return run.result(ran, seconds)
+
+    def _dispatcher(self) -> Any:
+        import numba
+
+        key = pickled((self.function, self.flags), self.function)
+        if key not in _dispatchers:
+            if len(_dispatchers) >= _MOST_KEPT:
+                del _dispatchers[next(iter(_dispatchers))]
+            function = _defined(self.function) if isinstance(self.function, str) else self.function
+            _dispatchers[key] = numba.jit(**COMPILER_OPTIONS | self.flags | {"nopython": True})(
+                function
+            )
+        return _dispatchers[key]
+
+    def source(self) -> str:
+        return variable_name(self)
+
+
+def numba_kernel(
+    function: Callable[..., Any] | str,
+    args: Callable[[Call], Sequence[Any]] | None = None,
+    weights: Callable[[Call], Any] | None = None,
+) -> Backend:
+    """A back end that compiles your function and runs it on real packed buffers, in the worker.
+
+    `function` is plain, or jitted, or source text that ends with one. Without `args` it is called as
+    the layer's built-in kernel is (see `kernel_source`). With `args` its buffers are flat arrays.
+    """
+    plain = getattr(function, "py_func", function)
+    require(
+        isinstance(plain, str) or inspect.isfunction(plain),
+        f"function={function!r} must be a function or its source.",
+    )
+    check_functions(args=args, weights=weights)
+    return NumbaKernel(
+        name=getattr(plain, "__name__", "kernel.py"),
+        function=plain,
+        flags=dict(getattr(function, "targetoptions", {})),
+        args=args,
+        weights=weights,
+    )
+
+
+def _defined(source: str) -> Callable[..., Any]:
+    """The last function that the source defines."""
+    file = f"kernel-{hashlib.sha256(source.encode()).hexdigest()[:8]}.py"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    namespace: dict[str, Any] = {"__name__": "__main__"}
+    exec(compile(source, file, "exec"), namespace)
+    plain = (getattr(each, "py_func", each) for each in namespace.values())
+    own = [each for each in plain if inspect.isfunction(each) and each.__code__.co_filename == file]
+    if not own:
+        raise Crashed("The source defines no function.")
+    return own[-1]
+
+
+def _compile(kernel: Any, values: Sequence[Any]) -> None:
+    """Apart from the call, so that a build does not count against the kernel's time."""
+    import numba
+
+    wanted = len(inspect.signature(kernel.py_func).parameters)
+    if wanted != len(values):
+        raise Crashed(
+            f"{kernel.__name__} takes {wanted} arguments, but was given {len(values)}."
+            " args= says what to pass, as in args=lambda k: [k.x, k.y, k.x.size]."
+        )
+    try:
+        kernel.compile(tuple(map(numba.typeof, values)))
+    except numba.NumbaError as error:
+        raise Crashed("The kernel did not build.", str(error)) from None
+
+
+def _raw(buffer: Buffer) -> Any:
+    """numba has no 16-bit floats, so those come as their bits."""
+    return (
+        buffer.data.view("uint16")
+        if buffer.layout.dtype in ("float16", "bfloat16")
+        else buffer.data
+    )

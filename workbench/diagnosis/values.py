@@ -1,0 +1,223 @@
+"""Signatures in what the bad elements hold."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from workbench.diagnosis.evidence import Evidence, fitted_gain, scale_finding
+from workbench.diagnosis.position import beyond_chance, extent, listed
+from workbench.numerics.arrays import Array
+from workbench.reports.report import Finding
+
+_FEWEST = 4  # different values, to fit anything to
+_EXP_OVERFLOWS = 5.5  # the least at which exp(2x) leaves float16
+
+
+def unwritten(evidence: Evidence, bad: Array) -> Finding | None:
+    mask, held = evidence.unwritten, "the fill pattern"
+    if mask is None:
+        x = evidence.case.inputs[0] if evidence.case.inputs else None
+        if x is None or x.shape != bad.shape or (evidence.actual[bad] != x[bad]).any():
+            return None
+        if _is_whole(x[bad]) and np.unique(x[bad]).size < _FEWEST:
+            return None  # such values agree by chance
+        mask, held = bad, "the layer's input"
+    return Finding(
+        "unwritten",
+        f"{mask.sum():,} of {mask.size:,} elements still hold {held}: no store reached them.{extent(mask)}"
+        " Check the work size and the loop bounds.",
+    )
+
+
+def zeros(evidence: Evidence, bad: Array) -> Finding | None:
+    if bad.sum() < _FEWEST or evidence.actual[bad].any():
+        return None
+    return Finding(
+        "unwritten",
+        f"all {bad.sum():,} bad elements are exactly zero, as if no store had reached them.{extent(bad)}",
+    )
+
+
+def scale(evidence: Evidence, bad: Array) -> Finding | None:
+    def gain(where: Array | int) -> float | None:
+        e = evidence.expectation
+        expected, actual, budget = (x[where].ravel() for x in (e.value, evidence.actual, e.budget))
+        if np.unique(expected).size < _FEWEST or not np.isfinite(actual).all():
+            return None
+        fitted, residual = fitted_gain(expected, actual)
+        noise = 2 * max(1, abs(fitted)) * np.linalg.norm(budget) / np.linalg.norm(expected)
+        noise += 0 if e.format else 1 / np.sqrt(np.mean(expected**2))
+        return (
+            fitted
+            if fitted and residual <= min(noise, abs(fitted - 1) / 3, abs(fitted) / 3)
+            else None
+        )
+
+    if overall := gain(np.isfinite(evidence.expectation.limit + evidence.expected)):
+        return scale_finding(overall)
+    channels = np.flatnonzero(bad.reshape(len(bad), -1).any(1))
+    gains = [gain(int(channel)) for channel in channels]
+    # A channel whose gain is nearly 1 cannot be fitted, so most will do.
+    fitted = [f"{each:.4g}" for each in gains if each]
+    if len(fitted) >= 0.8 * len(gains) and evidence.case.layer != "Softmax":
+        return Finding(
+            "scale",
+            f"actual ÷ expected is constant within each bad channel: {listed(fitted)} in channels"
+            f" {listed(c for c, each in zip(channels, gains, strict=True) if each)}."
+            " Check which scale each gets.",
+            ((0, tuple(channels.tolist())),),
+        )
+    return None
+
+
+def slightly_scaled(evidence: Evidence, bad: Array) -> Finding | None:
+    """With too few different values to fit, one ratio near 1 is still a scale sooner than anything else."""
+    ratios = evidence.actual / evidence.expected
+    is_one_ratio = (
+        bad.all() and bad.size >= _FEWEST and np.ptp(ratios) < abs(ratios.mean() - 1) / 100 < 1e-3
+    )
+    return scale_finding(ratios.mean()) if is_one_ratio else None
+
+
+def formula(evidence: Evidence, bad: Array) -> Finding | None:
+    """The error follows a value, and has a knee."""
+    broken = bad & ~np.isfinite(evidence.actual)
+    breaks = broken.sum() > bad.sum() / 2
+    bad = broken if breaks else bad  # the rest are likely to share a row with these
+    advice = (
+        "An intermediate overflows there, as exp does in tanh, softplus or a softmax without its maximum."
+        if breaks
+        else "Check the formula, and any clamp, for that range."
+    )
+    fits: list[tuple[int, int, int, str]] = []
+    for name, key in _keys(evidence):
+        ends = key[bad].min(), key[bad].max()
+        below, above = key[key < ends[0]], key[key > ends[1]]
+        inside = (key >= ends[0]) & (key <= ends[1])
+        if (
+            np.isfinite(ends).any()
+            and (below.size or above.size)
+            and beyond_chance(inside, bad, free=2 * bool(below.size and above.size), dense=0.6)
+        ):
+            limits = [
+                f"at least {ends[0]:.4g} (it is right at {below.max():.4g})" for _ in below[:1]
+            ]
+            limits += [
+                f"at most {ends[1]:.4g} (it is right at {above.min():.4g})" for _ in above[:1]
+            ]
+            state = "wrong" if evidence.over_limit.any() else "over budget"
+            message = f"the output is {state} where {name} is {' and '.join(limits)}. {advice}"
+            fits.append((inside.sum(), len(limits), len(fits), message))
+    if fits:
+        return Finding("formula", min(fits)[-1])
+    x, case = evidence.input, evidence.case
+    if (
+        x is None
+        and breaks
+        and len(case.inputs) == 1
+        and not case.weights
+        and (top := case.inputs[0].max()) > _EXP_OVERFLOWS
+    ):
+        return Finding(
+            "formula", f"the output is not finite for inputs of up to {top:.4g}. {advice}"
+        )
+    if x is not None and np.isinf(x[bad]).all():
+        return Finding("formula", "the output is wrong just where the input is infinite.")
+    if x is None or not np.isfinite(x).all():
+        return None
+    least = np.abs(x[bad]).min()
+    if (breaks or np.abs(evidence.actual[bad]).min() > 1e30) and (
+        least > _EXP_OVERFLOWS or len(np.unique(x[bad])) == 1
+    ):
+        inputs = (
+            f"an input of {x[bad][0]:.4g}"
+            if len(np.unique(x[bad])) == 1
+            else f"inputs of size {least:.4g} and up"
+        )
+        return Finding(
+            "formula", f"the output is {evidence.actual[bad][0]:.4g} for {inputs}. {advice}"
+        )
+    if evidence.case.layer.endswith("Norm") and abs(x.mean()) > 10 * x.std():
+        return Finding(
+            "formula",
+            f"the input's mean is {abs(x.mean()) / x.std():.3g} times its spread, where a one-pass variance,"
+            " E[x²] − E[x]², cancels. Subtract the mean first.",
+        )
+    signed = (evidence.actual - evidence.expected).ravel()[np.argsort(x, axis=None)]
+    if (
+        np.unique(x).size >= 32
+        and np.median(np.abs(np.diff(signed))) < np.median(np.abs(signed)) / 8
+    ):
+        return Finding("formula", f"the error is a smooth function of the input. {advice}")
+    return None
+
+
+def rounding(evidence: Evidence, bad: Array) -> Finding | None:
+    """A biased store, single steps at ties, or saturation."""
+    format, expected, actual = evidence.expectation.format, evidence.expected, evidence.actual
+    if format is None and evidence.layout.dtype != "bool":
+        info = np.iinfo(evidence.layout.dtype)
+        if (np.abs(expected[bad]) >= info.max).all():
+            return Finding(
+                "rounding",
+                f"only saturated results are wrong, such as {actual[bad][0]} for {expected[bad][0]:.0f}."
+                " Check the clamp before the store.",
+            )
+    step = np.abs(actual - expected)[bad]
+    rounds = format is None or not all(map(_is_whole, evidence.case.inputs))
+    if (
+        rounds
+        and (step == 1).all()
+        and _is_whole(expected)
+        and "weight_data" not in evidence.case.weights
+    ):
+        return Finding(
+            "rounding",
+            f"{bad.sum():,} whole results are off by exactly one.{extent(bad)} Check how ties and"
+            " fractions are rounded, in the vector body and in the remainder.",
+        )
+    if format is None:
+        return None
+    usable = (
+        np.isfinite(actual)
+        & (np.abs(expected) > format.smallest_normal)
+        & (evidence.expectation.budget > 0)
+    )
+    ulps = ((actual - expected) / format.ulp(expected))[usable]
+    if ulps.size < _FEWEST or np.median(np.abs(ulps)) > 1 or np.quantile(np.abs(ulps), 0.9) > 2:
+        return None
+    ulps = np.clip(ulps, -2, 2)
+    for direction, along in (("towards zero", -np.sign(expected[usable])), ("down", -1), ("up", 1)):
+        lean = float(np.mean(ulps * along))
+        is_one_step = np.abs(ulps * along - 0.5) < 0.75  # a cheap function leans too, but further
+        if lean > 0.2 + 0.5 / np.sqrt(ulps.size) and is_one_step.mean() > 0.95:
+            return Finding(
+                "rounding",
+                f"the stores lean {direction}, by {lean:.2f} ulp on average: they truncate. Round to"
+                ' nearest, or say rounding="truncate".',
+            )
+    return None
+
+
+def _keys(evidence: Evidence) -> Iterator[tuple[str, Array]]:
+    x, axis = evidence.input, evidence.case.params.get("axis")
+    if x is not None:
+        x = x.astype(np.float64)
+        yield "the input", x
+        yield "the input's size", np.abs(x)
+        if isinstance(axis, int):
+            yield (
+                "the largest input of the row",
+                np.broadcast_to(x.max(axis, keepdims=True), x.shape),
+            )
+    # A fault elsewhere hides under a ReLU's zeros, so only a clamp counts as following the result.
+    if (
+        np.unique(evidence.actual[evidence.over_limit]).size <= 2
+        or np.unique(evidence.expected[evidence.over_limit]).size <= 2
+    ):
+        yield "the expected value", evidence.expected
+        yield "the expected value's size", np.abs(evidence.expected)
+
+
+def _is_whole(values: Array) -> bool:
+    return bool((values == np.rint(values)).all())

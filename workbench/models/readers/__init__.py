@@ -1,0 +1,1 @@
+"""Whole models, from ncnn's and ONNX's files."""

@@ -1,0 +1,152 @@
+"""One ONNX node. What does not map onto our layers, onnx.reference evaluates."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from workbench.errors import WorkbenchError, require
+from workbench.files.paths import naming
+from workbench.models.graph import Node, Outputs, Work
+from workbench.models.readers.onnx_layers import MAPPINGS, Call
+from workbench.numerics.arrays import Array, is_float
+from workbench.testcases.case import Case, case
+
+# Their other inputs are sizes and thresholds, which stay in float32 in a 16-bit model.
+_ONLY_FIRST_IS_DATA = ("Resize", "Upsample")
+# onnx.reference runs earlier versions of this in training mode.
+_LEAST_OPSET = {"BatchNormalization": 14}
+
+
+@contextmanager
+def from_onnx(doing: str) -> Iterator[None]:
+    """onnx raises many kinds of exception for a bad model."""
+    try:
+        yield
+    except (WorkbenchError, OSError):
+        raise
+    except Exception as error:
+        raise WorkbenchError(f"{doing} ({type(error).__name__}: {str(error)[:300]}).") from error
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OnnxNode(Node):
+    proto: Any
+    opsets: Mapping[str, int]
+    functions: Sequence[Any]
+    settings: Mapping[str, Array]  # constants that are not weights: integers, sizes
+    from_ncnn = False
+
+    @property
+    def stored_weights(self) -> list[Array]:
+        return list(self.weights.values())
+
+    def _by_name(self, operands: Outputs) -> dict[str, Array]:
+        return {**self.settings, **self.weights, **dict(zip(self.inputs, operands, strict=True))}
+
+    def work(self, operands: Outputs) -> Work | None:
+        if self.layer not in MAPPINGS or self.proto.domain or len(self.outputs) > 1:
+            return None
+        values = self._by_name(operands)
+        given = [values.get(name) for name in self.proto.input]
+        if not is_float(given[0]) or any(x is not None and not x.size for x in given):
+            return None
+        constant = [name in self.weights for name in self.proto.input]
+        with from_onnx("its attributes do not fit its inputs"):
+            return MAPPINGS[self.layer](Call(given, constant, self.params, self.opsets[""]))
+
+    @cached_property
+    def evaluator(self) -> Any:
+        def untyped(names: Collection[str]) -> list[Any]:
+            return [helper.make_empty_tensor_value_info(name) for name in names]
+
+        inputs = untyped({*self.inputs, *self.weights, *self.settings})
+        graph = helper.make_graph([self.proto], "node", inputs, untyped(self.outputs))
+        opsets = {**self.opsets, "": max(self.opsets[""], _LEAST_OPSET.get(self.layer, 1))}
+        return ReferenceEvaluator(graph, opsets=opsets, functions=list(self.functions))
+
+    def evaluate(
+        self, operands: Outputs, store: Callable[[Array], Array], only_weights: bool = False
+    ) -> Outputs:
+        # A subgraph or a function has float32 constants of its own, and onnx.reference mixes no types.
+        has_body = self.proto.domain or any(each.HasField("g") for each in self.proto.attribute)
+        wide = np.float32 if has_body else np.float64
+
+        def loaded(name: str, x: Array) -> Array:
+            if not is_float(x):
+                return x
+            is_data = self.layer not in _ONLY_FIRST_IS_DATA or name == self.proto.input[0]
+            is_stored = is_data and (name in self.weights or not only_weights)
+            return np.asarray(store(x) if is_stored else x, wide)
+
+        feeds = {name: loaded(name, x) for name, x in self._by_name(operands).items()}
+        with from_onnx("onnx.reference cannot evaluate it"):
+            results = self.evaluator.run(None, feeds)
+        require(
+            all(isinstance(y, np.ndarray | np.generic) for y in results),
+            "it makes a sequence or an optional. Only tensors are supported.",
+        )
+        outputs = [np.asarray(y) for y in results]
+        require(
+            all(y.dtype.kind not in "OSU" for y in outputs),
+            "it makes strings, which are not supported.",
+        )
+        return [np.asarray(store(y)) if is_float(y) and not only_weights else y for y in outputs]
+
+    def case(self, operands: Outputs) -> Case:
+        if work := self.work(operands):
+            return work.cases[0]
+        values = self._by_name(operands)
+        names = [name for name in (*self.inputs, *self.weights) if is_float(values[name])]
+        names = names or list(self.inputs)
+
+        def reference(*arrays: Array) -> tuple[Array, ...]:
+            given = values | {
+                name: x.reshape(values[name].shape) for name, x in zip(names, arrays, strict=True)
+            }
+            node = replace(self, weights={name: given[name] for name in self.weights})
+            return tuple(node.evaluate([given[name] for name in self.inputs], lambda x: x))
+
+        return case(
+            f"onnx.{self.layer}",
+            *(np.atleast_1d(values[name]) for name in names),
+            reference=reference,
+        )
+
+
+def _reads(node: Any) -> Iterator[str]:
+    """Its inputs, and what its subgraphs take from outside."""
+    yield from filter(None, node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own |= {name for inner in graph.node for name in inner.output}
+        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
+
+
+def read_node(
+    proto: Any, model: Any, opsets: Mapping[str, int], constants: Mapping[str, Array], where: str
+) -> OnnxNode:
+    reads = list(dict.fromkeys(_reads(proto)))
+    given = {name: constants[name] for name in reads if name in constants}
+    data = proto.input[:1] if proto.op_type in _ONLY_FIRST_IS_DATA else reads
+    weights = {name: x for name, x in given.items() if is_float(x) and name in data}
+    with naming(where), from_onnx(f"the node {proto.name!r} has a bad attribute"):
+        params = {each.name: helper.get_attribute_value(each) for each in proto.attribute}
+    return OnnxNode(
+        name=proto.name,
+        layer=proto.op_type,
+        inputs=tuple(name for name in reads if name not in constants),
+        outputs=tuple(filter(None, proto.output)),
+        where=where,
+        params=params,
+        weights=weights,
+        settings={name: x for name, x in given.items() if name not in weights},
+        proto=proto,
+        opsets=opsets,
+        functions=model.functions,
+    )

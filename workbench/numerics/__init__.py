@@ -1,0 +1,1 @@
+"""Number formats, and the arithmetic that a kernel may use."""

@@ -1,0 +1,174 @@
+"""A sweep's reports, as a sequence, a table and a frame."""
+
+from __future__ import annotations
+
+import html
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from workbench.errors import require
+from workbench.options import Options
+from workbench.reports.changes import Changes, changes
+from workbench.reports.dependence import dependence
+from workbench.reports.report import UNSAVED, VERDICTS, Report, worst_verdict
+
+_SHOWN = 3  # reports in a failure message
+VERDICT_COLOURS = {
+    "pass": "#d6e8f5",
+    "warn": "#fee8a8",
+    "fail": "#f0955a",
+    "crash": "#d98cb8",
+    "skip": "#eeeeee",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep(Sequence[Report]):
+    """The reports, in order of case, back end and options. An interrupt leaves some `unfinished`."""
+
+    reports: tuple[Report, ...]
+    unfinished: int = 0
+    versions: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED)  # from `load`
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.reports[index]
+
+    def __iter__(self) -> Iterator[Report]:
+        return iter(self.reports)
+
+    def __len__(self) -> int:
+        return len(self.reports)
+
+    @property
+    def failures(self) -> list[Report]:
+        """Those that failed or crashed."""
+        return [report for report in self if report.failed]
+
+    @property
+    def verdict(self) -> str:
+        """The worst one."""
+        return worst_verdict(report.verdict for report in self)
+
+    @cached_property
+    def dependence(self) -> str:
+        """Which options and shapes the failures depend on; empty if there are none."""
+        return dependence(self.reports)
+
+    def problem(self, strict: bool = False) -> str | None:
+        """Why an assertion or a command should fail."""
+        bad = self.failures + [each for each in self if strict and each.verdict == "warn"]
+        if self.verdict == "skip":
+            return f"Nothing ran.\n{self}"
+        return "\n\n".join(map(str, [self, *bad[:_SHOWN]])) if bad else None
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each report."""
+        import pandas
+
+        return pandas.DataFrame(map(as_row, self))
+
+    def diff(self, other: Sweep) -> Changes:
+        """The cells whose verdict is different in `other`, or that only one of the two has."""
+        require(isinstance(other, Sweep), f"other={other!r} must be a sweep.")
+        return changes(self, other)
+
+    def grid(self) -> dict[tuple[str, int], dict[str, list[Report]]]:
+        """The reports by (back end, pack), and then by precision."""
+        precisions = dict.fromkeys(report.options.precision for report in self)
+        labels, rows = _backend_labels(self), dict[tuple[str, int], dict[str, list[Report]]]()
+        for report in self:
+            key = labels[id(report.backend)], report.options.pack
+            rows.setdefault(key, {each: [] for each in precisions})[
+                report.options.precision
+            ].append(report)
+        return rows
+
+    def remarks(self) -> list[str]:
+        counts = Counter(report.verdict for report in self)
+        tally = ", ".join(f"{counts[each]} {each}" for each in VERDICTS if counts[each])
+        reasons = dict.fromkeys(str(r.findings[0]) for r in self if r.verdict == "skip")
+        stopped = f"Interrupted, with {self.unfinished} cells to go." if self.unfinished else ""
+        return list(
+            filter(
+                None,
+                [
+                    f"{len(self)} cell{'s' * (len(self) != 1)}: {tally}.",
+                    stopped,
+                    self.dependence,
+                    *list(reasons)[:5],
+                ],
+            )
+        )
+
+    def __str__(self) -> str:
+        rows = self.grid()
+        table = [["", "pack", *next(iter(rows.values()), ())]]
+        table += [
+            [name, str(pack), *map(cell_text, row.values())] for (name, pack), row in rows.items()
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        return "\n".join([*lines, *self.remarks()])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        def cell(reports: list[Report]) -> str:
+            colour = VERDICT_COLOURS[worst_verdict(each.verdict for each in reports)]
+            style = f"background: {colour}; color: black; text-align: center"
+            return f'<td style="{style}">{cell_text(reports)}</td>'
+
+        rows = self.grid()
+        head = "".join(f"<th>{name}</th>" for name in ("", "pack", *next(iter(rows.values()), ())))
+        body = "".join(
+            f"<tr><th>{html.escape(name)}</th><th>{pack}</th>{''.join(map(cell, row.values()))}</tr>"
+            for (name, pack), row in rows.items()
+        )
+        remarks = "<br>".join(map(html.escape, self.remarks()))
+        return f"<table><tr>{head}</tr>{body}</table><p>{remarks}</p>"
+
+
+def cell_text(reports: Sequence[Report]) -> str:
+    """The worst verdict, and how many of several failed."""
+    failed = sum(each.failed for each in reports)
+    verdict = worst_verdict(each.verdict for each in reports)
+    if not failed:
+        return verdict if reports else ""
+    return verdict.upper() + (f" {failed}/{len(reports)}" if len(reports) > 1 else "")
+
+
+def as_row(report: Report) -> dict[str, Any]:
+    case, ran, first = report.case, report.ran, next(iter(report.findings), None)
+    return {
+        "layer": case and case.layer,
+        "case": case and repr(case),
+        "backend": report.backend_name,
+        **{name: getattr(report.options, name) for name in vars(Options())},
+        "verdict": report.verdict,
+        "kind": first and first.kind,
+        "message": first and first.message,
+        "worst": report.worst,
+        "error": report.relative_error,
+        "input_rounding": report.input_rounding,
+        "seconds": report.seconds,
+        **{
+            f"ran_{name}": getattr(ran, name, None)
+            for name in ("device", "pack", "precision", "rounding")
+        },
+        "replay": report.replay,
+    }
+
+
+def _backend_labels(sweep: Sweep) -> dict[int, str]:
+    """By the back end's id. Different ones of one name are told apart by their device, or numbered."""
+    backends = list({id(report.backend): report for report in sweep}.values())
+    labels = {}
+    for report in backends:
+        name = report.backend_name
+        namesakes = list(dict.fromkeys(r.backend for r in backends if r.backend_name == name))
+        detail = getattr(report.backend, "device", None) or namesakes.index(report.backend) + 1
+        labels[id(report.backend)] = f"{name} ({detail})" if len(namesakes) > 1 else name
+    return labels

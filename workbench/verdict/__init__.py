@@ -1,0 +1,1 @@
+"""Deciding whether an error is rounding or a fault."""

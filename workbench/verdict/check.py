@@ -1,0 +1,130 @@
+"""Run a case on a back end; and run, judge and probe it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.backends.base import Result
+from workbench.backends.choose import backend as choose
+from workbench.errors import Crashed, KernelError, Unsupported, one_of
+from workbench.numerics.arrays import Array
+from workbench.options import parse_options
+from workbench.reports.report import Finding, Report
+from workbench.tensors.buffer import NAN_FILL, NUMBER_FILL, PLAIN_FILL
+from workbench.testcases.case import Case, checked_case
+from workbench.verdict.judge import verdict_on
+from workbench.verdict.memory import Guarded, second_run, surely_unwritten
+from workbench.verdict.oclgrind import simulated
+from workbench.verdict.probing import run_probes
+from workbench.verdict.rules import rule_settings, shape_finding
+from workbench.verdict.starvation import failed_allocations
+from workbench.verdict.trial import Trial
+
+
+def run(case: Case, backend: Any = "numba", **options: Any) -> tuple[Array, ...]:
+    """The outputs, unpacked, with 16-bit floats widened. Raises KernelError if there are none."""
+    trial = Trial(checked_case(case), parse_options(options), choose(backend))
+    try:
+        result = trial.run()
+        if result.ignored:
+            raise Unsupported(result.ignored)
+    except (Unsupported, Crashed) as error:
+        raise KernelError(_labelled(_not_run(error), trial, {})) from None
+    finding = shape_finding(case.output_shapes, [y.shape for y in result.outputs])
+    findings = [finding] if finding else _damage(result)
+    if findings:
+        report = Report(verdict="fail", findings=tuple(findings), ran=result.ran, log=result.log)
+        raise KernelError(_labelled(report, trial, {}))
+    return result.outputs
+
+
+def check(
+    case: Case,
+    backend: Any = "numba",
+    *,
+    memory: str | None = "guards",
+    rule: str | None = None,
+    epsilon: float | None = None,
+    **options: Any,
+) -> Report:
+    """Run the case, judge its outputs, check its memory and probe its sums."""
+    trial = Trial(checked_case(case), parse_options(options), choose(backend))
+    return checked(trial, check_settings(memory, rule, epsilon))
+
+
+def check_settings(memory: str | None, rule: str | None, epsilon: float | None) -> dict[str, Any]:
+    """Those that are not the defaults."""
+    one_of("memory", memory, ("guards", "oclgrind", "oom", None))
+    return ({} if memory == "guards" else {"memory": memory}) | rule_settings(rule, epsilon)
+
+
+def checked(trial: Trial, settings: dict[str, Any]) -> Report:
+    try:
+        report = _examined(trial, settings)
+    except (Unsupported, Crashed) as error:
+        report = _not_run(error)
+    if report.failed and trial.backend:
+        report = replace(report, notes=(*report.notes, *trial.backend.advice(trial.placement)))
+    return _labelled(report, trial, settings)
+
+
+def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
+    # Under another harness's rule, the verdict is that harness's: values alone, from one run.
+    memory = None if "rule" in settings else settings.get("memory", "guards")
+    # First, because a bad access that the simulator only reports may kill a real run.
+    if memory == "oclgrind" and (seen := simulated(trial)):
+        return Report(verdict="fail", findings=tuple(seen))
+    if trial.case.reference:
+        trial.expected("any")  # so that a mistake in it is not blamed on the kernel
+    result = trial.run(fill=NAN_FILL if memory else PLAIN_FILL)
+    guarded, probed, notes = Guarded(surely_unwritten(result), _damage(result)), None, []
+    if "rule" not in settings and trial.case.output_shapes == tuple(
+        y.shape for y in result.outputs
+    ):
+        # For a built-in kernel, an exact probe on the other fill is the second run.
+        if trial.is_built_in and not guarded.findings and not any(map(np.any, guarded.unwritten)):
+            probed = run_probes(trial, NUMBER_FILL)
+        if memory and not (probed and probed.is_clean and np.isfinite(result.outputs[0]).all()):
+            guarded = second_run(trial, result)
+        if memory == "oom":
+            findings, count = failed_allocations(trial, result)
+            if not count:
+                raise Unsupported(
+                    "this kernel takes no memory from the workbench, so none can fail"
+                )
+            guarded.findings.extend(findings)
+            notes.append(f"Each of the run's {count} allocations was made to fail in turn.")
+        if guarded.survived and probed is None:
+            probed = run_probes(trial)
+    report = verdict_on(
+        trial, result.outputs, settings, guarded.unwritten, probed, guarded.findings
+    )
+    if result.ignored and not report.failed:
+        raise Unsupported(result.ignored)
+    return replace(
+        report,
+        ran=result.ran,
+        log=result.log,
+        seconds=result.seconds,
+        notes=(*report.notes, *notes),
+    )
+
+
+def _damage(result: Result) -> list[Finding]:
+    return [Finding("out_of_bounds", text) for text in result.damage]
+
+
+def _not_run(error: Exception) -> Report:
+    if not isinstance(error, Crashed):
+        return Report(verdict="skip", findings=(Finding("skip", str(error)),))
+    finding = Finding("crash", error.cause)
+    if error.bad_address:
+        finding = Finding("out_of_bounds", f"{error.cause} It used an address outside its buffers.")
+    return Report(verdict="crash", findings=(finding,), log=error.log)
+
+
+def _labelled(report: Report, trial: Trial, settings: dict[str, Any]) -> Report:
+    return replace(
+        report, case=trial.original, options=trial.options, backend=trial.backend, settings=settings
+    )

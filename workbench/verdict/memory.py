@@ -1,0 +1,106 @@
+"""The memory check: a second run on another fill, against a guard page."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from workbench.backends.base import Result
+from workbench.errors import Crashed
+from workbench.numerics.arrays import Array, index_text
+from workbench.reports.overview import error_of
+from workbench.reports.report import Finding
+from workbench.tensors.buffer import NAN_FILL, NUMBER_FILL, Fill
+from workbench.verdict.trial import Trial
+
+_REPEATS = 3  # on each fill, to tell a race from a stale read
+
+
+@dataclass(frozen=True)
+class Guarded:
+    unwritten: tuple[Array, ...]
+    findings: list[Finding]
+    survived: bool = True
+
+
+def second_run(trial: Trial, first: Result) -> Guarded:
+    """`first` ran on NAN_FILL. A correct kernel does the same whatever the memory held."""
+    fill = NUMBER_FILL
+    second = _unless_bad_address(trial, fill)
+    # To end at the guard page, a buffer may start unaligned. OpenCL promises kernels otherwise.
+    if second is None and _unless_bad_address(trial, replace(fill, flush=False)) is None:
+        fill = replace(fill, aligned=True)
+        second = _unless_bad_address(trial, fill)
+    if second is None:
+        message = (
+            "the kernel hit a guard page placed right after its buffers. It reads or writes past"
+            " the end of one: check the last iteration of each loop."
+        )
+        findings = [Finding("out_of_bounds", text) for text in first.damage or (message,)]
+        return Guarded(surely_unwritten(first), findings, survived=False)
+    unwritten = tuple(a & b for a, b in zip(first.untouched, second.untouched, strict=True))
+    findings = [Finding("out_of_bounds", text) for text in first.damage or second.damage]
+    if second.dirty_lanes:
+        message = "padding lanes past the last channel are not zero. Mask them in the last block."
+        findings.append(Finding("lane", message))
+    if how := difference(trial, first, second, unwritten):
+        findings.append(_cause(trial, {NAN_FILL: first, fill: second}, unwritten, how))
+    return Guarded(unwritten, findings)
+
+
+def _unless_bad_address(trial: Trial, fill: Fill) -> Result | None:
+    try:
+        return trial.run(fill=fill)
+    except Crashed as crash:
+        if crash.bad_address and trial.backend and trial.backend.guarded:
+            return None
+        raise
+
+
+def surely_unwritten(result: Result) -> tuple[Array, ...]:
+    """After one run. An integer may equal its fill by chance, but no float should be that NaN."""
+    return tuple(mask & (y != y) for mask, y in zip(result.untouched, result.outputs, strict=False))
+
+
+def difference(trial: Trial, a: Result, b: Result, unwritten: tuple[Array, ...]) -> str | None:
+    if [y.shape for y in a.outputs] != [y.shape for y in b.outputs]:
+        return "the shapes differ"
+    for i, (one, other) in enumerate(zip(a.outputs, b.outputs, strict=True)):
+        if one.tobytes() == other.tobytes():
+            continue
+        expected = trial.expected("none")[i]
+        # Where the limit is wide, reordering a sum still stays near the budget.
+        rounding = np.where(
+            np.isinf(expected.limit), np.inf, np.minimum(expected.limit, 16 * expected.budget)
+        )
+        differs = error_of(one, other) > 2 * rounding
+        if unwritten:
+            differs &= ~unwritten[i]
+        if differs.any():
+            flat = int(differs.argmax())
+            return (
+                f"{differs.sum():,} of {differs.size:,} elements differ by more than rounding, first"
+                f" at {index_text(flat, differs.shape)}: {one.flat[flat]:.6g} and {other.flat[flat]:.6g}"
+            )
+    return None
+
+
+def _cause(
+    trial: Trial, runs: dict[Fill, Result], unwritten: tuple[Array, ...], how: str
+) -> Finding:
+    assert trial.backend is not None
+    is_repeatable = trial.backend.guarded and not any(
+        difference(trial, before, trial.run(fill=fill), unwritten)
+        for _ in range(_REPEATS)
+        for fill, before in runs.items()
+    )
+    if is_repeatable:
+        return Finding(
+            "stale_memory",
+            f"the result changes with what memory held before: {how}. The kernel reads padding"
+            " lanes, a gap between channels, memory next to a buffer, or an output before writing it.",
+        )
+    return Finding(
+        "nondeterministic",
+        f"between runs on the same data, {how}. Look for a race, or for memory that is read"
+        " before it is set.",
+    )

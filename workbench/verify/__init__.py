@@ -1,1 +1,0 @@
-"""From outputs to verdicts."""
