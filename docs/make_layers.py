@@ -4,7 +4,7 @@ from pathlib import Path
 
 import workbench as wb
 from workbench.layers.registry import records
-from workbench.options import FLOAT_PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS
 
 HEAD = """# Layers
 

@@ -16,6 +16,7 @@ from workbench.models.plan import plan, save_model
 from workbench.models.run import run_model
 from workbench.models.tracing import trace
 from workbench.numerics.formats import round_to
+from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.store import load, save
 from workbench.sweeps.shrink import shrink
@@ -34,6 +35,7 @@ __all__ = [
     "KernelError",
     "Mat",
     "Options",
+    "Precision",
     "WorkbenchError",
     "assert_layer",
     "backend",

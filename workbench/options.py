@@ -1,16 +1,15 @@
 """How a case is run. Every function takes these as keywords, under the same names."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from workbench.errors import known_names, one_of, whole_number
+from workbench.errors import known_names, one_of, require, whole_number
+from workbench.numerics.formats import ROUNDINGS
+from workbench.numerics.precision import Precision, as_precision
 
 PACKS = (1, 4, 8, 16)
-FLOAT_PRECISIONS = ("fp32", "fp16p", "fp16s", "fp16a", "bf16s")
-PRECISIONS = (*FLOAT_PRECISIONS, "int8", "fp64")
-ROUNDINGS = ("nearest", "away", "truncate")
 
-_CHOICES = {"pack": PACKS, "precision": PRECISIONS, "rounding": (None, *ROUNDINGS)}
+_CHOICES = {"pack": PACKS, "rounding": (None, *ROUNDINGS)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +17,7 @@ class Options:
     """docs/api.md gives the meaning of each option."""
 
     pack: int = 1
-    precision: str = "fp32"
+    precision: str | Precision = "fp32"
     pad_channels: bool = False
     rounding: str | None = None
     shape_hint: bool = False
@@ -30,9 +29,22 @@ class Options:
         for name, value in vars(self).items():
             if name == "threads":
                 value = whole_number(name, value, 1)
+            elif name == "precision":
+                value = as_precision(value).spelled
             else:
                 value = one_of(name, value, _CHOICES.get(name, (False, True)))
             object.__setattr__(self, name, value)
+        stores = as_precision(self.precision).rounding
+        require(
+            len({self.rounding, stores} - {None}) < 2,
+            f"rounding={self.rounding!r} contradicts the precision's rounding, {stores!r}.",
+        )
+
+    @property
+    def declared(self) -> Precision:
+        """The precision as a record, with `rounding` in it."""
+        precision = as_precision(self.precision)
+        return replace(precision, rounding=self.rounding) if self.rounding else precision
 
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

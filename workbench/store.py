@@ -21,6 +21,7 @@ from workbench.files.paths import as_path, write_file
 from workbench.layers.record import Params
 from workbench.models.plan import Plan
 from workbench.models.trace import Maps, Row, Trace
+from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.reports.overview import Overview, Tensors
 from workbench.reports.report import UNSAVED, Finding, Report
@@ -28,7 +29,7 @@ from workbench.reports.results import Sweep
 from workbench.testcases.case import Case
 from workbench.testcases.literals import literal
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 16 << 30  # unpacked
 _MANIFEST, _ARRAYS = "workbench.json", "arrays.bin"
 _PACKAGES = ("kernel-workbench", "numpy", "numba", "pyopencl", "ncnn", "onnx")
@@ -69,7 +70,18 @@ class SavedFunction:
 
 
 _RESULTS: tuple[type, ...] = (Case, Report, Sweep, Trace, Plan)
-_PARTS = (Options, Ran, Finding, Tensors, Overview, Row, Maps, SavedBackend, SavedFunction)
+_PARTS = (
+    Options,
+    Precision,
+    Ran,
+    Finding,
+    Tensors,
+    Overview,
+    Row,
+    Maps,
+    SavedBackend,
+    SavedFunction,
+)
 _RECORDS = {kind.__name__: kind for kind in (*_RESULTS, *_PARTS)}
 
 
@@ -105,8 +117,8 @@ def load(path: str | os.PathLike[str]) -> Any:
             )
             document = json.loads(archive.read(_MANIFEST))
             require(
-                document["format"] == FORMAT,
-                f"{path} has format {document['format']}, and this version reads {FORMAT}."
+                document["format"] in range(1, FORMAT + 1),
+                f"{path} has format {document['format']}, and this version reads up to {FORMAT}."
                 " Upgrade the workbench.",
             )
             arrays = bytearray(archive.read(_ARRAYS))

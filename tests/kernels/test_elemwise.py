@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.options import FLOAT_PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.data import GENERATORS
 
 MODES = wb.elemwise_modes()

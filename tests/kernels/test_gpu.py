@@ -8,7 +8,9 @@ import workbench as wb
 from workbench.backends.builtin.launches import gpu
 from workbench.backends.builtin.opencl import OpenCL
 from workbench.backends.devices.opencl_device import find_device
-from workbench.options import FLOAT_PRECISIONS, PACKS, ROUNDINGS
+from workbench.numerics.formats import ROUNDINGS
+from workbench.numerics.precision import FLOAT_PRECISIONS
+from workbench.options import PACKS
 from workbench.testcases.data import GENERATORS
 
 # Every shape ends inside a tile, and most sums end inside a step.

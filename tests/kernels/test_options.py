@@ -10,7 +10,8 @@ import pytest
 import workbench as wb
 from workbench.backends.base import Job
 from workbench.backends.builtin.run import Run
-from workbench.options import FLOAT_PRECISIONS, PACKS
+from workbench.numerics.precision import FLOAT_PRECISIONS
+from workbench.options import PACKS
 from workbench.testcases.placement import place
 
 SCALE = wb.case("Scale", (16, 3, 5), bias_term=1)

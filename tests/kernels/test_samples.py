@@ -5,7 +5,9 @@ import itertools
 import pytest
 
 import workbench as wb
-from workbench.options import FLOAT_PRECISIONS, PACKS, ROUNDINGS
+from workbench.numerics.formats import ROUNDINGS
+from workbench.numerics.precision import FLOAT_PRECISIONS
+from workbench.options import PACKS
 from workbench.testcases.data import GENERATORS
 
 MATRIX = list(itertools.product(PACKS, FLOAT_PRECISIONS))

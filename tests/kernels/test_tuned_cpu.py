@@ -10,7 +10,8 @@ from workbench.backends.base import Job
 from workbench.backends.builtin.launches import cpu
 from workbench.backends.builtin.run import Run
 from workbench.backends.devices.opencl_device import find_device
-from workbench.options import FLOAT_PRECISIONS, PACKS
+from workbench.numerics.precision import FLOAT_PRECISIONS
+from workbench.options import PACKS
 from workbench.testcases.placement import place
 
 PLAIN = {"convolution", "depthwise", "unary", "elemwise", "strided_copy"}

@@ -10,7 +10,7 @@ from tests.layers.ncnn_causes import TRACED_IN
 from workbench.files.ncnn_param import named_params, parse_line
 from workbench.layers.families import borders, copies, reshaping, routing
 from workbench.layers.moves import ELEMENT_TYPES
-from workbench.options import FLOAT_PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.placement import place
 
 RECORDS = {r.name: r for family in (routing, borders, reshaping, copies) for r in family.LAYERS}

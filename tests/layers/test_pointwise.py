@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from scipy import special
+from workbench.layers.bounded import Arithmetic, Bounded
 
 import workbench as wb
 from tests.layers.ncnn_causes import TRACED_IN
 from workbench.layers import quantization
-from workbench.layers.bounded import Arithmetic, Bounded
-from workbench.options import FLOAT_PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS
 
 SHAPE = (16, 5, 7)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.options import FLOAT_PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.data import GENERATORS
 
 SDPA = wb.case("SDPA", (4, 6, 32), (2, 40, 32), (2, 40, 8), (6, 40), attn_mask=1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.options import FLOAT_PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.data import GENERATORS
 
 

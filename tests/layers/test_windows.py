@@ -10,7 +10,7 @@ import workbench as wb
 from tests.layers.ncnn_causes import TRACED_IN
 from workbench.files.ncnn_param import named_params, parse_line
 from workbench.layers.registry import record
-from workbench.options import FLOAT_PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.placement import quantized
 
 

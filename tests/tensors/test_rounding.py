@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.options import ROUNDINGS
+from workbench.numerics.formats import ROUNDINGS
 
 TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 CAST_TYPES = {"float16": 2, "bfloat16": 4}

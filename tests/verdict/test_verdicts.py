@@ -7,7 +7,7 @@ import pytest
 
 import workbench as wb
 from benchmarks import correct
-from workbench.options import FLOAT_PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.data import GENERATORS
 
 

@@ -1,16 +1,19 @@
 """What every back end takes and gives."""
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array
+from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.tensors.buffer import PLAIN_FILL, Fill
+from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
-from workbench.testcases.placement import Placement
 
+Blobs = list[dict[str, Array]]  # for each sample
 # What a run is planned for, so that it can choose tuned kernels.
 Target = Literal["numba", "opencl-cpu", "opencl-gpu"]
 
@@ -57,20 +60,38 @@ class Backend:
     name: str
     isolate: bool = True
     timeout: float = 30.0
-    # Our own kernels sum directly and keep intermediates wide, so their limit needs no slack.
+    # It is our own code, which may run in any process.
     built_in: ClassVar[bool] = False
     # The kernel works in buffers that we allocate, poison and guard.
     guarded: ClassVar[bool] = False
     # It came from a saved file, and only names what ran then.
     is_record: ClassVar[bool] = False
+    # The suffix of the model files that it runs whole, if it is an engine.
+    loads: ClassVar[str | None] = None
 
     def execute(self, job: Job) -> Result:
         """Run here, in this process. Raises Unsupported or Crashed."""
         raise NotImplementedError
 
+    def run_whole(
+        self, graph: str, weights: str, options: Options, fed: Blobs, names: Sequence[str]
+    ) -> Blobs:
+        """The named outputs for each sample, from a model's text and the path of its weights."""
+        raise NotImplementedError
+
+    def widest_pack(self) -> int:
+        """How it packs a whole model, unless it is told otherwise."""
+        return 1
+
     def device_name(self) -> str:
         """Where it runs, with any driver's or engine's version. Ask where the back end runs."""
         return "python"
+
+    def declares(self, case: Case, precision: Precision) -> Precision:
+        """The user's precision, with whatever else this back end is known to do."""
+        if self.built_in:  # our kernels keep everything in the format of their arithmetic
+            return replace(precision, intermediates=precision.arithmetic.name)
+        return precision
 
     def functions(self) -> tuple[Any, ...]:
         """The user's code that it holds, which must reach the worker as it is now."""
@@ -91,10 +112,12 @@ class Backend:
 
     def ran(self, job: Job) -> Ran:
         placement = job.placement
-        if placement.precision == "fp64" and not (self.built_in and self.name == "reference"):
+        if placement.precision.format.bits > 32 and not (
+            self.built_in and self.name == "reference"
+        ):
             raise Unsupported("only the reference computes in fp64")
         return Ran(
-            self.name, self.device_name(), placement.pack, placement.precision, placement.rounding
+            self.name, self.device_name(), placement.pack, placement.name, placement.rounding
         )
 
 

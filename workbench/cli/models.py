@@ -23,7 +23,8 @@ from workbench.models.graph import Graph
 from workbench.models.load import Sample, load_model
 from workbench.models.plan import plan, save_model
 from workbench.models.tracing import trace
-from workbench.options import PACKS, PRECISIONS
+from workbench.numerics.precision import PRECISIONS
+from workbench.options import PACKS
 from workbench.testcases.text import parse_shapes
 from workbench.views.trace_page import plan_sections, trace_sections
 

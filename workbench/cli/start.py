@@ -20,7 +20,8 @@ from workbench.cli.common import (
 )
 from workbench.cli.sweep import sweep_data
 from workbench.errors import require
-from workbench.options import FLOAT_PRECISIONS, PACKS
+from workbench.numerics.precision import FLOAT_PRECISIONS
+from workbench.options import PACKS
 from workbench.sweeps.sweep import sweep
 from workbench.testcases.case import case
 from workbench.views.page import sweep_sections

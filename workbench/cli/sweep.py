@@ -16,7 +16,8 @@ from workbench.cli.common import (
 )
 from workbench.errors import require
 from workbench.files.ncnn_param import case_from_param
-from workbench.options import FLOAT_PRECISIONS, PACKS, PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS, PRECISIONS
+from workbench.options import PACKS
 from workbench.reports.results import Sweep, as_row
 from workbench.sweeps.sweep import DEFAULT_BACKENDS, sweep
 from workbench.testcases.case import Case, case, cases

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from workbench.diagnosis.evidence import Evidence, fitted_gain, scale_finding
+from workbench.diagnosis.evidence import Evidence
 from workbench.diagnosis.position import beyond_chance, extent, listed
 from workbench.numerics.arrays import Array
 from workbench.reports.report import Finding
@@ -39,27 +39,26 @@ def zeros(evidence: Evidence, bad: Array) -> Finding | None:
 
 
 def scale(evidence: Evidence, bad: Array) -> Finding | None:
-    def gain(where: Array | int) -> float | None:
-        e = evidence.expectation
-        expected, actual, budget = (x[where].ravel() for x in (e.value, evidence.actual, e.budget))
+    """A gain for each channel. One for the whole output is a mutant's to find."""
+
+    def gain(channel: int) -> float | None:
+        arrays = (evidence.expected, evidence.actual, evidence.budget)
+        expected, actual, budget = (x[channel].ravel() for x in arrays)
         if np.unique(expected).size < _FEWEST or not np.isfinite(actual).all():
             return None
-        fitted, residual = fitted_gain(expected, actual)
-        noise = 2 * max(1, abs(fitted)) * np.linalg.norm(budget) / np.linalg.norm(expected)
-        noise += 0 if e.format else 1 / np.sqrt(np.mean(expected**2))
-        return (
-            fitted
-            if fitted and residual <= min(noise, abs(fitted - 1) / 3, abs(fitted) / 3)
-            else None
-        )
+        fitted = actual @ expected / (expected @ expected)
+        residual, whole = map(np.linalg.norm, (actual - fitted * expected, expected))
+        noise = 2 * max(1, abs(fitted)) * np.linalg.norm(budget)
+        noise += 0 if evidence.format else expected.size**0.5
+        is_constant = residual <= min(noise, whole * abs(fitted - 1) / 3, whole * abs(fitted) / 3)
+        return fitted if is_constant else None
 
-    if overall := gain(np.isfinite(evidence.expectation.limit + evidence.expected)):
-        return scale_finding(overall)
     channels = np.flatnonzero(bad.reshape(len(bad), -1).any(1))
     gains = [gain(int(channel)) for channel in channels]
     # A channel whose gain is nearly 1 cannot be fitted, so most will do.
     fitted = [f"{each:.4g}" for each in gains if each]
-    if len(fitted) >= 0.8 * len(gains) and evidence.case.layer != "Softmax":
+    # Where a channel shares one sum, any error in that sum is a gain.
+    if len(fitted) >= 0.8 * len(gains) and evidence.fitter.oracle.independent > len(bad):
         return Finding(
             "scale",
             f"actual ÷ expected is constant within each bad channel: {listed(fitted)} in channels"
@@ -68,15 +67,6 @@ def scale(evidence: Evidence, bad: Array) -> Finding | None:
             ((0, tuple(channels.tolist())),),
         )
     return None
-
-
-def slightly_scaled(evidence: Evidence, bad: Array) -> Finding | None:
-    """With too few different values to fit, one ratio near 1 is still a scale sooner than anything else."""
-    ratios = evidence.actual / evidence.expected
-    is_one_ratio = (
-        bad.all() and bad.size >= _FEWEST and np.ptp(ratios) < abs(ratios.mean() - 1) / 100 < 1e-3
-    )
-    return scale_finding(ratios.mean()) if is_one_ratio else None
 
 
 def formula(evidence: Evidence, bad: Array) -> Finding | None:
@@ -105,8 +95,7 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
             limits += [
                 f"at most {ends[1]:.4g} (it is right at {above.min():.4g})" for _ in above[:1]
             ]
-            state = "wrong" if evidence.over_limit.any() else "over budget"
-            message = f"the output is {state} where {name} is {' and '.join(limits)}. {advice}"
+            message = f"the output is wrong where {name} is {' and '.join(limits)}. {advice}"
             fits.append((inside.sum(), len(limits), len(fits), message))
     if fits:
         return Finding("formula", min(fits)[-1])
@@ -137,12 +126,6 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
         return Finding(
             "formula", f"the output is {evidence.actual[bad][0]:.4g} for {inputs}. {advice}"
         )
-    if evidence.case.layer.endswith("Norm") and abs(x.mean()) > 10 * x.std():
-        return Finding(
-            "formula",
-            f"the input's mean is {abs(x.mean()) / x.std():.3g} times its spread, where a one-pass variance,"
-            " E[x²] − E[x]², cancels. Subtract the mean first.",
-        )
     signed = (evidence.actual - evidence.expected).ravel()[np.argsort(x, axis=None)]
     if (
         np.unique(x).size >= 32
@@ -152,9 +135,9 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
     return None
 
 
-def rounding(evidence: Evidence, bad: Array) -> Finding | None:
-    """A biased store, single steps at ties, or saturation."""
-    format, expected, actual = evidence.expectation.format, evidence.expected, evidence.actual
+def whole_steps(evidence: Evidence, bad: Array) -> Finding | None:
+    """Single steps at ties, or saturation."""
+    format, expected, actual = evidence.format, evidence.expected, evidence.actual
     if format is None and evidence.layout.dtype != "bool":
         info = np.iinfo(evidence.layout.dtype)
         if (np.abs(expected[bad]) >= info.max).all():
@@ -176,26 +159,6 @@ def rounding(evidence: Evidence, bad: Array) -> Finding | None:
             f"{bad.sum():,} whole results are off by exactly one.{extent(bad)} Check how ties and"
             " fractions are rounded, in the vector body and in the remainder.",
         )
-    if format is None:
-        return None
-    usable = (
-        np.isfinite(actual)
-        & (np.abs(expected) > format.smallest_normal)
-        & (evidence.expectation.budget > 0)
-    )
-    ulps = ((actual - expected) / format.ulp(expected))[usable]
-    if ulps.size < _FEWEST or np.median(np.abs(ulps)) > 1 or np.quantile(np.abs(ulps), 0.9) > 2:
-        return None
-    ulps = np.clip(ulps, -2, 2)
-    for direction, along in (("towards zero", -np.sign(expected[usable])), ("down", -1), ("up", 1)):
-        lean = float(np.mean(ulps * along))
-        is_one_step = np.abs(ulps * along - 0.5) < 0.75  # a cheap function leans too, but further
-        if lean > 0.2 + 0.5 / np.sqrt(ulps.size) and is_one_step.mean() > 0.95:
-            return Finding(
-                "rounding",
-                f"the stores lean {direction}, by {lean:.2f} ulp on average: they truncate. Round to"
-                ' nearest, or say rounding="truncate".',
-            )
     return None
 
 
@@ -212,8 +175,8 @@ def _keys(evidence: Evidence) -> Iterator[tuple[str, Array]]:
             )
     # A fault elsewhere hides under a ReLU's zeros, so only a clamp counts as following the result.
     if (
-        np.unique(evidence.actual[evidence.over_limit]).size <= 2
-        or np.unique(evidence.expected[evidence.over_limit]).size <= 2
+        np.unique(evidence.actual[evidence.wrong]).size <= 2
+        or np.unique(evidence.expected[evidence.wrong]).size <= 2
     ):
         yield "the expected value", evidence.expected
         yield "the expected value's size", np.abs(evidence.expected)

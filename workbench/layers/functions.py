@@ -5,59 +5,68 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded, apply, step
 from workbench.layers.record import Param, Params
-from workbench.layers.sums import largest, total
-
-UNDERFLOWS = -200.0  # exp of this is zero in every format that a kernel computes in
-
-
-def exp(x: Bounded) -> Bounded:
-    return apply(np.exp, x, ulps=3, cheap=True)
+from workbench.numerics.arrays import Array
+from workbench.programs.graph import Node, apply, maximum, minimum, reduce
 
 
-def tanh(x: Bounded) -> Bounded:
-    return apply(np.tanh, x, ulps=5, floor=0.5, cheap=True)
+def exp(x: Node) -> Node:
+    return apply("exp", np.exp, x, ulps=3, fast=0, positive=True)
 
 
-def sigmoid(x: Bounded) -> Bounded:
+def tanh(x: Node) -> Node:
+    return apply("tanh", np.tanh, x, ulps=5, floor=0.5, fast=0)
+
+
+def _logistic(x: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def sigmoid(x: Node) -> Node:
     # Often computed as (tanh(x / 2) + 1) / 2, which holds an absolute error.
-    return apply(lambda v: np.exp(-np.logaddexp(0, -v)), x, ulps=6, floor=0.25, cheap=True)
+    return apply("sigmoid", _logistic, x, ulps=6, floor=0.25, fast=0)
 
 
-def softplus(x: Bounded) -> Bounded:
-    return apply(lambda v: np.logaddexp(0, v), x, ulps=6, floor=0.5, cheap=True)
+def softplus(x: Node) -> Node:
+    return apply("softplus", lambda v: np.logaddexp(0, v), x, ulps=6, floor=0.5, fast=0)
 
 
-def mish(x: Bounded) -> Bounded:
+def mish(x: Node) -> Node:
     return x * tanh(softplus(x))
 
 
-def relu(x: Bounded) -> Bounded:
-    return step(lambda v: np.where(v <= 0, 0.0, v), x)
+def relu(x: Node) -> Node:
+    return maximum(x, 0)
 
 
-def leaky_relu(x: Bounded, slope: Any) -> Bounded:
-    negative = step(lambda v: np.minimum(v, 0), x) * slope
-    return step(np.add, relu(x), negative)  # one of the two is zero
+def leaky_relu(x: Node, slope: Any) -> Node:
+    negative = minimum(x, 0) * slope
+    return apply("select", np.add, relu(x), negative)  # one of the two is zero
 
 
-def clip(x: Bounded, low: Any, high: Any) -> Bounded:
-    return step(lambda v, a, b: np.minimum(np.maximum(v, a), b), x, low, high)
+def clip(x: Node, low: Any, high: Any) -> Node:
+    return minimum(maximum(x, low), high)
 
 
-def hard_sigmoid(x: Bounded, alpha: float, beta: float) -> Bounded:
+def hard_sigmoid(x: Node, alpha: float, beta: float) -> Node:
     return clip(x * alpha + beta, 0, 1)
 
 
-def hard_swish(x: Bounded, alpha: float, beta: float) -> Bounded:
+def hard_swish(x: Node, alpha: float, beta: float) -> Node:
     return x * hard_sigmoid(x, alpha, beta)
 
 
-def softmax(x: Bounded, axis: int) -> Bounded:
-    shifted = apply(lambda v, top: np.maximum(v - top, UNDERFLOWS), x, largest(x, axis), ulps=0.5)
-    powers = exp(shifted.staged()).staged()
-    return powers / total(powers, axis).staged()
+def guarded(x: Node, bad: float, instead: float) -> Node:
+    """`x`, with another value wherever it is `bad`."""
+    return apply("guard", lambda v: np.where(v == bad, instead, v), x, positive=bad == 0)
+
+
+def softmax(x: Node, along: dict[int, str], may_be_masked: bool = False) -> Node:
+    """If it `may_be_masked`, a row of nothing but −∞ gives zeros."""
+    top = reduce("max", x, along)
+    powers = exp(x - (guarded(top, -np.inf, 0) if may_be_masked else top).given())
+    total = reduce("sum", powers, along)
+    return powers / (guarded(total, 0, 1) if may_be_masked else total)
 
 
 # ncnn's activation_type: the function and its number of activation_params.
@@ -93,7 +102,6 @@ def check_activation(p: Params) -> None:
     )
 
 
-def activated(x: Bounded, p: Params) -> Bounded:
-    """The fused activation, which an engine may run as a pass of its own."""
+def activated(x: Node, p: Params) -> Node:
     function, count = _FUSED[p.activation_type]
-    return function(x.staged(), *p.activation_params[:count]) if function else x
+    return function(x, *p.activation_params[:count]) if function else x

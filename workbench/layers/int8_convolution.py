@@ -1,25 +1,24 @@
 """What the int8 form adds to a convolution: its scales, its types, and the way in from floats."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import Unsupported, require
+from workbench.layers.domain import Domain
 from workbench.layers.quantization import (
     LARGEST,
-    in_float32,
     nearest_int8,
     row_scales,
     scale_weight,
     scaled_rows,
+    summing_integers,
 )
 from workbench.layers.record import Param, Params, Weight
 from workbench.numerics.arrays import Array
-from workbench.testcases.case import Case
-from workbench.testcases.data import Domain
 
 WEIGHT_SCALES = "weight_data_int8_scales"
 INPUT_SCALE = "bottom_blob_int8_scales"
@@ -69,25 +68,24 @@ def per_output(p: Params, scales: Array) -> Array:
     return np.repeat(scales, p.num_output // scales.size)
 
 
-def quantize(case: Case) -> Case:
+def quantize(p: Params, inputs: Sequence[Array], weights: Mapping[str, Array]) -> dict[str, Any]:
     """A row of weights is an output channel's, or a group's in ConvolutionDepthWise."""
-    p = case.params
     if is_int8(p):
-        return case
+        return {}
     if p.dynamic_weight:
-        raise Unsupported(f"{case.layer} has no int8 form with dynamic_weight=1")
-    rows = case.weights["weight_data"].reshape(_scale_count(p, 1), -1)
-    scale = row_scales(case.inputs[0].reshape(1, -1))
-    weights = {**case.weights, WEIGHT_SCALES: row_scales(rows), INPUT_SCALE: scale}
+        raise Unsupported("a convolution has no int8 form with dynamic_weight=1")
+    rows = weights["weight_data"].reshape(_scale_count(p, 1), -1)
+    scale = row_scales(inputs[0].reshape(1, -1))
+    weights = {**weights, WEIGHT_SCALES: row_scales(rows), INPUT_SCALE: scale}
     pad_value = float(nearest_int8(p.pad_value * scale.astype(np.float64))[0])
-    return case.replace(int8_scale_term=1, weights=weights, pad_value=pad_value)
+    return {"int8_scale_term": 1, "weights": weights, "pad_value": pad_value}
 
 
 # The fields of a Layer that has an int8 form.
 HOOKS: dict[str, Any] = {
     "dtypes": lambda p: ("float32", "int8") if is_int8(p) else ("float32",),
     "output_dtype": lambda p, dtype: "int8" if p.int8_scale_term > 100 else "float32",
-    "place": lambda p, placement: in_float32(p, placement) if is_int8(p) else placement,
+    "place": lambda p, placement: summing_integers(p, placement) if is_int8(p) else placement,
     "quantize": quantize,
     "typed": True,
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -9,10 +10,14 @@ import numpy as np
 
 from workbench.layers import functions as fused
 from workbench.layers import operations as op
-from workbench.layers.bounded import Bounded, step
-from workbench.layers.operations import Function, exact, library, select, special
+from workbench.layers.domain import Domain
+from workbench.layers.operations import Function, exact, library, special
 from workbench.numerics.arrays import Array
-from workbench.testcases.data import Domain
+from workbench.programs.graph import (
+    Node,
+    apply,
+    select,
+)
 
 FLOATS, INTEGERS, BOOL = ("float32", "float16"), ("int32", "int16", "int8"), ("bool",)
 NUMBERS = FLOATS + INTEGERS
@@ -39,21 +44,24 @@ class Mode:
     def arity(self) -> int:
         return len(self.domains)
 
-    def evaluate(self, dtype: str, *inputs: Bounded) -> Bounded:
+    def evaluate(self, dtype: str, *inputs: Node) -> Node:
         """The reference, on inputs of one shape."""
         if dtype in FLOATS:
             assert self.on_floats
             return self.on_floats(*inputs)
+        return apply("the operation", partial(self._wrapped, dtype), *inputs)
+
+    def _wrapped(self, dtype: str, *inputs: Array) -> Array:
+        """NaN where C leaves the result undefined."""
         assert self.on_integers
-        bits, arrays = 8 * np.dtype(dtype).itemsize, [x.value.astype(np.int64) for x in inputs]
+        bits, arrays = 8 * np.dtype(dtype).itemsize, [x.astype(np.int64) for x in inputs]
         value = self.on_integers(*arrays, bits).astype(dtype).astype(np.float64)
-        undefined = np.zeros(value.shape, bool)
         for x, domain in zip(arrays, self.domains, strict=True):
             if domain.below_width:
-                undefined |= (x < 0) | (x >= bits)
+                value = np.where((x < 0) | (x >= bits), np.nan, value)
             elif domain.gap:
-                undefined |= x == 0
-        return Bounded(value, inputs[0].arithmetic).loosened(limit=np.where(undefined, np.inf, 0))
+                value = np.where(x == 0, np.nan, value)
+        return value
 
 
 def floats(function: Function, *domains: Domain, commutable: bool = False) -> Mode:
@@ -63,7 +71,7 @@ def floats(function: Function, *domains: Domain, commutable: bool = False) -> Mo
 def _formula(
     arity: int, function: Callable[..., Any], dtypes: tuple[str, ...] = NUMBERS, **traits: bool
 ) -> Mode:
-    """Sums and products, which read the same on Bounded values and on integers."""
+    """Sums and products, which read the same on Node values and on integers."""
     return Mode((ANY,) * arity, dtypes, function, lambda *xs: function(*xs[:-1]), **traits)
 
 
@@ -71,7 +79,13 @@ def _choice(
     arity: int, function: Callable[..., Array], dtypes: tuple[str, ...] = NUMBERS, **traits: bool
 ) -> Mode:
     """A comparison or a selection, which does not round."""
-    return Mode((ANY,) * arity, dtypes, exact(function), lambda *xs: function(*xs[:-1]), **traits)
+    return Mode(
+        (ANY,) * arity,
+        dtypes,
+        exact(function, "the choice"),
+        lambda *xs: function(*xs[:-1]),
+        **traits,
+    )
 
 
 def _rmulh(a: Array, b: Array, bits: int) -> Array:
@@ -101,7 +115,7 @@ _MODES = {
     "ABS_GRAD": _choice(2, lambda a, b: np.where(a > 0, b, -b)),
     "ADD": _formula(2, lambda a, b: a + b, commutable=True),
     "FLOOR_DIV": Mode(
-        (ANY, NONZERO), NUMBERS, lambda a, b: step(np.floor, a / b), lambda a, b, _: a // b
+        (ANY, NONZERO), NUMBERS, lambda a, b: exact(np.floor)(a / b), lambda a, b, _: a // b
     ),
     "MAX": _choice(2, np.maximum, commutable=True),
     "MIN": _choice(2, np.minimum, commutable=True),

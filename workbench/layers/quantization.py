@@ -4,11 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.layers.bounded import Bounded, computed, step
+from workbench.layers.domain import Domain, Stretched
 from workbench.layers.record import Params, Weight
 from workbench.numerics.arrays import Array, Shape
-from workbench.testcases.data import Domain, Stretched
-from workbench.testcases.placement import Placement
+from workbench.numerics.precision import in_float32
+from workbench.programs.graph import (
+    Node,
+    apply,
+)
+from workbench.tensors.placement import Placement
 
 LARGEST = 127  # ncnn never makes -128
 USUAL_SCALES = (90.0, 110.0)  # between int8 and the values that the generators draw
@@ -23,9 +27,9 @@ def int8_weight(shape: Shape) -> Weight:
     return Weight(shape, tagged=True, dtype="int8", domain=Domain(-LARGEST, LARGEST))
 
 
-def in_float32(p: Params, placement: Placement) -> Placement:
+def summing_integers(p: Params, placement: Placement) -> Placement:
     """A `place` hook. An int32 sum does not fit float16, so only the storage can be narrow."""
-    return replace(placement, precision="fp16s") if placement.precision == "fp16a" else placement
+    return replace(placement, precision=in_float32(placement.precision))
 
 
 def nearest_int8(values: Array) -> Array:
@@ -55,38 +59,21 @@ def scaled_rows(weights: Array, scales: Array) -> Array:
     return nearest_int8(scaled).astype(np.int8).reshape(weights.shape)
 
 
-def to_int8(x: Bounded, scale: Bounded) -> Bounded:
+def to_int8(x: Node, scale: Node) -> Node:
     """x * scale, rounded and saturated. Within an ulp of a tie, the limit admits either side."""
-    return step(nearest_int8, x * _converted(scale))
+    return apply("rounding to int8", nearest_int8, x * scale)
 
 
-def integer_matmul(a: Bounded, b: Bounded) -> Bounded:
-    """a @ b in int32, which is exact. Only the doubt about quantised operands carries over."""
-    value = a.value @ b.value
-    if a.is_exact and b.is_exact:
-        return Bounded(value, a.arithmetic)
-
-    def carried(error_a: Array, error_b: Array) -> Array:
-        error_a, error_b = np.broadcast_to(error_a, a.shape), np.broadcast_to(error_b, b.shape)
-        return error_a @ np.abs(b.value) + (np.abs(a.value) + error_a) @ error_b
-
-    return Bounded(value, a.arithmetic, carried(a.budget, b.budget), carried(a.limit, b.limit))
+def _inverse(x: Array) -> Array:
+    return np.where(x == 0, 0, 1 / x)
 
 
-def descale(input_scale: Bounded, weight_scales: Bounded) -> Bounded:
+def descale(input_scale: Node, weight_scales: Node) -> Node:
     """What undoes both scales. As in ncnn, it is zero where a weight's scale is."""
-    product = input_scale * weight_scales
-    is_zero = product.value == 0
-    inverse = 1 / product.move(lambda array: np.where(is_zero, 1, array))
-    return inverse.move(lambda array: np.where(is_zero, 0, array))
+    return apply("division", _inverse, input_scale * weight_scales, ulps=2.5)
 
 
-def dequantized(sums: Bounded, scale: Bounded, bias: Bounded | None = None) -> Bounded:
+def dequantized(sums: Node, scale: Node, bias: Node | None = None) -> Node:
     """sums * scale + bias. The last two must already broadcast against the sums."""
-    y = _converted(sums) * scale
+    y = sums * scale
     return y if bias is None else y + bias
-
-
-def _converted(x: Bounded) -> Bounded:
-    """Rounded to the format of the arithmetic."""
-    return computed(x.value, x.arithmetic, x.budget, x.limit)

@@ -5,19 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from workbench.errors import WorkbenchError, known_names, one_of, require
+from workbench.layers.domain import Domain
 from workbench.numerics.arrays import Array, Shape
-from workbench.testcases.data import Domain
-
-if TYPE_CHECKING:
-    from workbench.layers.bounded import Bounded
-    from workbench.layers.probes import Contest, Probe
-    from workbench.testcases.case import Case
-    from workbench.testcases.placement import Placement
+from workbench.programs.graph import Node
+from workbench.tensors.placement import Placement
 
 
 class Params(Mapping[str, Any]):
@@ -119,7 +115,7 @@ class Layer:
     # The output shapes. It raises WorkbenchError for inputs and parameters that do not fit.
     shapes: Callable[[Params, Shapes], Shapes]
     # Takes the parameters, then each input, then each weight by name.
-    reference: Callable[..., Bounded | Sequence[Bounded]]
+    reference: Callable[..., Node | Sequence[Node]]
     samples: Iterable[Sample]
     # The number of inputs, or None for any number from one up.
     arity: Callable[[Params], int | None] = lambda p: 1
@@ -130,9 +126,8 @@ class Layer:
     dtypes: Callable[[Params], Sequence[str]] = lambda p: ("float32",)
     output_dtype: Callable[[Params, str], str] = lambda p, dtype: dtype
     domain: Callable[[Params, int], Domain] = lambda p, index: Domain()
-    probe: Callable[[Case], Probe | Contest | None] = lambda case: None
-    # The same case in its int8 form, for precision="int8".
-    quantize: Callable[[Case], Case] | None = None
+    # For precision="int8": from the inputs and weights, the keywords of the case's int8 form.
+    quantize: Callable[[Params, Sequence[Array], Mapping[str, Array]], dict[str, Any]] | None = None
     # For layers whose parameters, not the options, decide a pack or a format.
     place: Callable[[Params, Placement], Placement] = lambda p, placement: placement
     # Parameters that a .param line gives only through its number of output blobs.
@@ -141,6 +136,7 @@ class Layer:
     strided: bool = False  # inputs may have `strides`
     typed: bool = False  # the reference also takes `dtype`, as integers wrap at their own width
     in_ncnn: bool = True
+    is_users: bool = False  # its parameters, weights and shapes are whatever the user gives
 
     def resolve(self, given: Mapping[str, Any]) -> Params:
         """Every parameter, checked, with defaults filled in."""
@@ -172,6 +168,6 @@ def checked_axis(axis: int, shape: Shape) -> int:
     return axis % rank
 
 
-def per_channel(values: Any, like: Bounded | Array) -> Any:
+def per_channel(values: Any, like: Node | Array) -> Any:
     """A vector shaped to broadcast along the outermost axis of `like`."""
     return values.reshape(-1, *[1] * (len(like.shape) - 1))

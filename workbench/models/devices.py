@@ -60,7 +60,7 @@ class Kernels(Device):
         self._ran = False
 
     def storing(self, options: Options) -> Options:
-        return replace(options, rounding=options.rounding or "nearest")
+        return replace(options, rounding=options.declared.rounding or "nearest")
 
     def own(self, node: Node, operands: Outputs, options: Options) -> Outputs:
         try:

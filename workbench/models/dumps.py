@@ -2,18 +2,14 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from workbench.errors import WorkbenchError, require
 from workbench.files.paths import as_path, naming
 from workbench.files.tensor_file import read_dump
 from workbench.files.text_dump import Printed
-from workbench.layers.bounded import Arithmetic, Bounded
 from workbench.models import measure
 from workbench.models.devices import Device, Seen, judged
 from workbench.models.graph import INPUT, Graph, Node, Outputs
@@ -21,12 +17,10 @@ from workbench.models.load import Sample
 from workbench.models.steps import EXACT, for_case, step, storage
 from workbench.models.trace import percent
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.formats import Format
 from workbench.options import Options
 from workbench.reports.report import Report
-from workbench.testcases.case import Case
-from workbench.testcases.evaluate import Load
-from workbench.verdict.judge import verdict_on
+from workbench.testcases.oracle import Oracle
+from workbench.verdict.judge import lost_digits
 from workbench.verdict.trial import Trial
 
 # Without its inputs a layer has no limit. It is a suspect at this many times the emulated error.
@@ -109,10 +103,13 @@ class Dumps(Device):
         read, written = (
             [self._known[blob] for blob in each] for each in (node.inputs, node.outputs)
         )
-        trial = _Elsewhere(
-            case, for_case(case, options), None, printed_inputs=read, printed=written
+        trial = Trial(case, for_case(case, options), None)
+        # We did not round the operands. The device may have rounded each either way, or not at all.
+        doubts = {i: x for i, x in enumerate(lost_digits(read, case.inputs)) if x is not None}
+        trial.oracle = Oracle(
+            trial.unrounded, trial.placement, doubts, lost_digits(written, actual)
         )
-        return replace(verdict_on(trial, actual, {}), case=case, options=trial.options)
+        return replace(trial.verdict_on(actual, {}), case=case, options=trial.options)
 
     def _usual_error(self, node: Node, operands: Outputs, options: Options) -> float:
         """What emulation, with no dumps, has lost by this layer."""
@@ -181,29 +178,3 @@ def _matched(paths: list[Path], blobs: list[str]) -> dict[str, Path]:
             files[blob] = path
     require(files, f"no file is named after a blob, as {plain(blobs[-1])}.npy or .bin would be.")
     return files
-
-
-@dataclass
-class _Elsewhere(Trial):
-    """A run whose operands we did not round. The device may have rounded each either way, or not."""
-
-    printed_inputs: list[Printed | None] = field(default_factory=list)
-
-    @cached_property
-    def case(self) -> Case:
-        return self.unrounded
-
-    def loader(self, case: Case) -> Load:
-        texts = {
-            id(x): printed for x, printed in zip(case.inputs, self.printed_inputs, strict=False)
-        }
-
-        def load(values: Array, stored_as: Format | None, arithmetic: Arithmetic) -> Bounded:
-            operand, printed = Bounded.loaded(values, stored_as, arithmetic), texts.get(id(values))
-            if stored_as is None:
-                return operand
-            doubt = np.where(stored_as.round(values) == values, 0, stored_as.ulp(values))
-            doubt = doubt + 2 * printed.resolution(values) if printed else doubt
-            return operand.loosened(doubt / 2, doubt) if doubt.any() else operand
-
-        return load

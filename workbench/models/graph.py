@@ -135,6 +135,13 @@ class Graph:
         """A blob's shape as (n, c, h, w) or (n, c, d, h, w), for layouts that go by those names."""
         return (1, *shape, 1, 1)[: max(4, len(shape) + 1)]
 
+    def text(self, keep: Collection[str]) -> str:
+        """For an engine that runs it whole: the graph, with these layers in fp32."""
+        raise NotImplementedError
+
+    def weight_bytes(self) -> bytes:
+        raise NotImplementedError
+
     def destinations(self, path: Path) -> list[Path]:
         return [path]
 

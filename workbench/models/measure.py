@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workbench.layers.bounded import Arithmetic
 from workbench.layers.quantization import LARGEST, quantized_rows
 from workbench.models.graph import Node, Outputs
 from workbench.models.steps import EXACT, Blobs, emulated, step, storage, stored
-from workbench.numerics.arrays import Array
-from workbench.numerics.formats import FLOAT16, FORMATS
+from workbench.numerics.arrays import Array, error_of
+from workbench.numerics.formats import FORMATS
 from workbench.options import Options
-from workbench.reports.overview import error_of
+from workbench.programs.graph import term_shape
+from workbench.programs.sums import reach
 from workbench.testcases.case import Case
-from workbench.testcases.evaluate import values
+from workbench.testcases.oracle import node_values
 from workbench.testcases.placement import place, rounded
 
 
@@ -32,15 +32,14 @@ class Sums:
         self.cases.append(case)
         if self.emulate:
             case = rounded(case, place(case, options))
-        outputs = values(
-            case, Arithmetic(FLOAT16, mode="emulate" if self.emulate else "value", watch=self._saw)
-        )
+        program, values = node_values(case, options.declared if self.emulate else None)
+        for node in program.sums:
+            sums = np.abs(values[node]) if self.emulate else reach(node, values)
+            self.reach = float(np.max([self.reach, sums.max()]))
+            self.multiply_adds += node.size * math.prod(term_shape(node))
+        outputs = [values[node] for node in program.outputs]
         dtype = case.record.output_dtype(case.params, case.dtype)
         return outputs if dtype in FORMATS else [y.astype(dtype) for y in outputs]
-
-    def _saw(self, reach: Array, terms: int) -> None:
-        self.reach = float(np.max([self.reach, reach.max(initial=0)]))
-        self.multiply_adds += reach.size * terms
 
 
 def squared_error(expected: Outputs, actual: Outputs) -> float:
@@ -87,7 +86,7 @@ def underflow(arrays: Outputs, options: Options) -> float:
     """The share of non-zero values that are subnormal or lost in storage, or under half an int8 step."""
     least = (
         peak(arrays) / LARGEST / 2
-        if options.precision == "int8"
+        if options.declared.is_quantized
         else storage(options).smallest_normal
     )
     zeros = sum(int(np.count_nonzero(x == 0)) for x in arrays)
@@ -101,7 +100,7 @@ def with_rounded_weights(
     """The outputs if the weights alone were stored at this precision."""
 
     def run_case(case: Case, options: Options) -> Outputs:
-        if options.precision != "int8":
+        if not options.declared.is_quantized:
             weights = dict(stored(node, case, options).case.weights)
         else:
             specs = case.record.weights(case.params)

@@ -29,6 +29,7 @@ from workbench.models.steps import (
     step,
 )
 from workbench.models.trace import percent
+from workbench.numerics.precision import Precision, as_precision
 from workbench.options import Options
 from workbench.progress import progress_bar
 from workbench.reports.report import UNSAVED, preformatted
@@ -62,7 +63,7 @@ class Plan:
         values = {each.name: getattr(self, each.name) for each in fields(self) if not each.metadata}
         return {
             "model": values.pop("name"),
-            "precision": values.pop("options").precision,
+            "precision": str(values.pop("options").precision),
             "met": self.met,
             **values,
         }
@@ -100,7 +101,7 @@ def plan(
     model: Graph,
     inputs: Any,
     *,
-    precision: str = "fp16s",
+    precision: str | Precision = "fp16s",
     target: float = 0.01,
     backend: Any = "reference",
     **options: Any,
@@ -115,7 +116,7 @@ def plan(
         f"target={target!r} must be a relative error, such as 0.01 for 1%.",
     )
     require(
-        precision not in ("fp32", "fp64"),
+        as_precision(precision).storage not in ("float32", "float64"),
         f"precision={precision!r} leaves nothing to keep in fp32.",
     )
     settings = model_options(chosen, {**options, "precision": precision})
@@ -139,7 +140,9 @@ def plan(
     def weight_bytes(kept: frozenset[str]) -> int:
         every = sum(w.nbytes for node in model.nodes for w in node.weights.values())
         narrowed = (w for name in work.keys() - kept for w in model.node(name).stored_weights)
-        return every - sum(w.nbytes - w.size * (1 if precision == "int8" else 2) for w in narrowed)
+        return every - sum(
+            w.nbytes - w.size * (1 if settings.declared.is_quantized else 2) for w in narrowed
+        )
 
     return Plan(
         name=model.name,
@@ -165,7 +168,7 @@ def _survey(model: Graph, sample: Sample, options: Options) -> tuple[Blobs, dict
     for node in model.nodes:
         operands, sums = operands_of(node, blobs), measure.Sums()
         outputs = step(node, operands, EXACT, sums)
-        if options.precision == "int8":
+        if options.declared.is_quantized:
             is_touched = any(for_case(case, options) == options for case in sums.cases)
         else:
             is_touched = node.layer != INPUT and any(
@@ -201,7 +204,7 @@ def save_model(model: Graph, path: Any, *, plan: Plan | None = None) -> None:
         known_names("layer in the plan", plan.keep, model.by_name)
         require(plan.met, "The plan does not meet its target, even with every layer in fp32.")
         require(
-            plan.options.precision != "int8",
+            not plan.options.declared.is_quantized,
             "An int8 plan is a what-if: the model has no scales to save. Leave plan.keep out when"
             " you quantise it, by deleting those lines from ncnn2table's table or as nodes_to_exclude.",
         )

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Collection, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
@@ -12,13 +11,9 @@ import numpy as np
 from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
 from workbench.backends.choose import call
-from workbench.backends.engines.ncnn_engine import Ncnn
-from workbench.backends.engines.ncnn_wheel import extract
-from workbench.backends.process.worker import running
 from workbench.errors import Crashed, KernelError, Unsupported
 from workbench.models.graph import Graph
 from workbench.models.load import Sample, checked_model, has_several, samples
-from workbench.models.readers.ncnn_model import NcnnModel
 from workbench.models.steps import (
     Blobs,
     advance,
@@ -53,8 +48,8 @@ class Runs:
 
     def outputs(self, keep: Collection[str] = ()) -> list[Blobs]:
         """Raises KernelError if the back end gives none."""
-        if isinstance(self.backend, Ncnn) and isinstance(self.model, NcnnModel):
-            return self._whole(self.backend, self.model, keep)
+        if self.backend.loads == self.model.suffix:
+            return self._whole(keep)
         kept = [node.name in keep for node in self.model.nodes]
         # A search changes one layer after another, so the next run will share as much as this one.
         shared = next(
@@ -82,18 +77,17 @@ class Runs:
     @cached_property
     def _weights(self) -> Any:
         """A file for the worker to read: sending it the bytes took longer than a run."""
-        assert isinstance(self.model, NcnnModel)
         file = NamedTemporaryFile(prefix="workbench-", suffix=".bin")  # noqa: SIM115
         weakref.finalize(self, file.close)
-        file.write(self.model.data)
+        file.write(self.model.weight_bytes())
         file.flush()
         return file
 
-    def _whole(self, engine: Ncnn, model: NcnnModel, keep: Collection[str]) -> list[Blobs]:
+    def _whole(self, keep: Collection[str]) -> list[Blobs]:
+        engine, model = self.backend, self.model
         task = partial(
-            _on_ncnn,
-            engine,
-            model.param_text(keep),
+            engine.run_whole,
+            model.text(keep),
             self._weights.name,
             self.options,
             self.fed,
@@ -110,20 +104,3 @@ class Runs:
         except Crashed as crash:
             message = f"{engine.name} did not run {model.name}. {crash.cause}"
             raise nothing_ran("crash", message, crash.log) from None
-
-
-def _on_ncnn(
-    engine: Ncnn,
-    param: str,
-    weights: str,
-    options: Options,
-    fed: list[Sample],
-    names: Sequence[str],
-) -> list[Blobs]:
-    net = engine.whole(param, Path(weights).read_bytes(), options)
-    results = []
-    for sample in fed:
-        with running(engine.timeout):
-            outputs = extract(net, sample, names)[0]
-        results.append(dict(zip(names, outputs, strict=True)))
-    return results

@@ -9,7 +9,6 @@ import numpy as np
 
 from workbench.backends.base import Backend, Job
 from workbench.backends.choose import NAMED, call
-from workbench.backends.engines.ncnn_engine import Ncnn
 from workbench.errors import Crashed, KernelError, Unsupported, require
 from workbench.layers.record import Params
 from workbench.models.graph import (
@@ -21,11 +20,11 @@ from workbench.models.graph import (
     Outputs,
 )
 from workbench.numerics.arrays import Array
-from workbench.numerics.formats import BFLOAT16, FLOAT16, FORMATS, Format
+from workbench.numerics.formats import BFLOAT16, FLOAT16, Format
 from workbench.options import PACKS, Options, parse_options
 from workbench.reports.report import Finding, Report
 from workbench.testcases.case import Case
-from workbench.testcases.placement import STORAGE, quantized
+from workbench.testcases.placement import quantized
 from workbench.verdict.check import run
 from workbench.verdict.trial import Trial
 
@@ -43,22 +42,22 @@ def nothing_ran(verdict: str, message: str, log: str = "") -> KernelError:
 
 
 def model_options(backend: Backend, keywords: dict[str, Any]) -> Options:
-    """As for a case, but real ncnn packs as widely as it can unless told otherwise."""
-    if isinstance(backend, Ncnn) and "pack" not in keywords:
+    """As for a case, but an engine packs as widely as it can unless told otherwise."""
+    if backend.loads and "pack" not in keywords:
         try:
             keywords = {**keywords, "pack": call(backend, backend.widest_pack)[0]}
         except (Unsupported, Crashed) as reason:
             raise nothing_ran("skip", f"{backend.name} cannot run here: {reason}") from None
     options = parse_options(keywords)
     require(
-        options.precision != "fp16p" or options.pack in PACKS[1:],
+        not options.declared.packed_only or options.pack in PACKS[1:],
         "precision='fp16p' narrows only packed tensors, so it needs pack=4 or more.",
     )
     return options
 
 
 def storage(options: Options) -> Format:
-    return FORMATS[STORAGE.get(options.precision, "float32")]
+    return options.declared.format
 
 
 def masked(node: Node, options: Options, kept: bool = False) -> Options:
@@ -67,14 +66,14 @@ def masked(node: Node, options: Options, kept: bool = False) -> Options:
     off = NO_BF16 if format == BFLOAT16 else NO_FP16_STORAGE if format == FLOAT16 else 0
     if kept or node.mask & off:
         return replace(options, precision="fp32")
-    if options.precision == "fp16a" and node.mask & NO_FP16_ARITHMETIC:
-        return replace(options, precision="fp16s")
+    if options.declared.arithmetic == FLOAT16 and node.mask & NO_FP16_ARITHMETIC:
+        return replace(options, precision=replace(options.declared, accumulator="float32"))
     return options
 
 
 def for_case(case: Case, options: Options) -> Options:
     """At int8, what has no quantised form stays in fp32."""
-    if options.precision == "int8":
+    if options.declared.is_quantized:
         try:
             quantized(case, options)
         except Unsupported:
@@ -84,7 +83,7 @@ def for_case(case: Case, options: Options) -> Options:
 
 def stored(node: Node, case: Case, options: Options) -> Job:
     """The case rounded to storage. Unless `rounding` is given, an ncnn layer's bf16 is ncnn's own."""
-    as_ncnn = node.from_ncnn and options.precision == "bf16s" and options.rounding is None
+    as_ncnn = node.from_ncnn and storage(options) == BFLOAT16 and not options.declared.rounding
     trial = Trial(case, replace(options, rounding="away") if as_ncnn else options, REFERENCE)
     held = _as_ncnn_holds_it(case, trial.case) if as_ncnn else trial.case
     return Job(held, trial.options, trial.placement)
@@ -126,7 +125,7 @@ def step(
         work = node.work(operands)
         if work is None:
             return node.evaluate(
-                operands, partial(storage(options).round, rounding=options.rounding)
+                operands, partial(storage(options).round, rounding=options.declared.rounding)
             )
         return work.assemble([run_case(case, for_case(case, options)) for case in work.cases])
 

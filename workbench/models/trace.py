@@ -178,7 +178,7 @@ class Trace:
     def to_dict(self) -> dict[str, Any]:
         return {
             "model": self.name,
-            "precision": self.options.precision,
+            "precision": str(self.options.precision),
             "backend": self.backend,
             **{
                 name: getattr(self, name)

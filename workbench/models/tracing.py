@@ -11,14 +11,12 @@ import numpy as np
 from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
 from workbench.backends.choose import device_of
-from workbench.backends.engines.ncnn_engine import Ncnn
 from workbench.errors import KernelError, require
 from workbench.models import measure
 from workbench.models.devices import Device, Kernels, Seen
 from workbench.models.dumps import Dumps
 from workbench.models.graph import INPUT, Graph, Node, Outputs
 from workbench.models.load import Sample, checked_model, measurable, samples
-from workbench.models.readers.ncnn_model import NcnnModel
 from workbench.models.run import Runs
 from workbench.models.steps import (
     EXACT,
@@ -34,6 +32,7 @@ from workbench.models.steps import (
 from workbench.models.trace import FAULTY, VERDICTS, Maps, Row, Trace, percent
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FLOAT32
+from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.progress import progress_bar
 from workbench.reports.report import Report
@@ -48,7 +47,7 @@ def trace(
     model: Graph,
     inputs: Any = None,
     *,
-    precision: str = "fp16s",
+    precision: str | Precision = "fp16s",
     backend: Any = "reference",
     dumps: Any = None,
     dtype: Any = None,
@@ -102,7 +101,7 @@ def _whole_run(
     model: Graph, fed: list[Sample], backend: Backend, options: Options
 ) -> Iterator[str]:
     """A verdict needs every weight rounded. In a network, ncnn keeps some in float32 and loses less."""
-    if isinstance(backend, Ncnn) and isinstance(model, NcnnModel) and storage(options) != FLOAT32:
+    if backend.loads == model.suffix and storage(options) != FLOAT32:
         with suppress(KernelError):
             outputs = Runs(model, fed, backend, options).outputs()
             error = measure.worst_error(
@@ -153,15 +152,15 @@ def _row(
         measure.with_rounded_weights(node, operands, options, sums.cases) if weights else exact
     )
     is_int8 = any(w.dtype == np.int8 for w in node.weights.values()) and bool(sums.cases)
-    precision = for_case(sums.cases[0], options).precision if sums.cases else options.precision
-    if node.layer == INPUT or (precision == "int8" and not sums.cases):
+    precision = (for_case(sums.cases[0], options) if sums.cases else options).precision
+    if node.layer == INPUT or (options.declared.is_quantized and not sums.cases):
         precision = "fp32"
     low, high = measure.value_range(exact)
     return Row(
         name=node.name,
         layer=node.layer,
         shape=exact[0].shape,
-        precision="int8" if is_int8 else precision,
+        precision="int8" if is_int8 else str(precision),
         own_error=error(exact, own),
         accumulated_error=error(exact, seen.outputs),
         weight_error=error(exact, by_weights),
@@ -196,7 +195,11 @@ def _overflow(
         return "weights"
     if too_large(operands):
         return "input"
-    if not too_large(exact) and row.precision == "fp16a" and row.accumulator > format.largest / 2:
+    if (
+        not too_large(exact)
+        and options.declared.accumulator == "float16"
+        and row.accumulator > format.largest / 2
+    ):
         # The output may hide it: a norm whose variance is infinite gives zeros.
         sums = measure.Sums(emulate=True)
         step(node, operands, options, sums)

@@ -76,3 +76,19 @@ def relative_l2(expected: Array, actual: Array) -> float:
         expected = expected.astype(np.float64, copy=False)
         error = np.linalg.norm((actual - expected).ravel())
         return float(error / np.linalg.norm(expected.ravel())) if error else 0.0
+
+
+def error_of(expected: Array, actual: Array) -> Array:
+    """|actual - expected|: zero where both are the same inf or NaN, infinite where only one is."""
+    with np.errstate(invalid="ignore"):
+        error = np.abs(np.subtract(actual, expected, dtype=np.float64))
+    undefined = np.isnan(error)
+    if undefined.any():
+        same = (actual == expected) | ((actual != actual) & (expected != expected))
+        error = np.where(undefined, np.where(same, 0, np.inf), error)
+    return error
+
+
+def over(error: Array, allowance: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.where(error == 0, 0, error / allowance)

@@ -8,14 +8,15 @@ import numpy as np
 
 from workbench.errors import one_of
 from workbench.numerics.arrays import Array, as_array, dtype_name
-from workbench.options import ROUNDINGS
 
+ROUNDINGS = ("nearest", "away", "truncate")
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
+    bits: int
     epsilon: float  # the gap above 1
     smallest_normal: float
     largest: float
@@ -42,6 +43,8 @@ class Format:
         """Round once, from any float type, and hold the result in float32 (float64 in itself)."""
         if self.name == "float64":
             return values.astype(np.float64)
+        if self.name not in FORMATS:
+            return self._exactly(values, rounding)
         with np.errstate(all="ignore"):
             # ml_dtypes goes from float64 to bfloat16 through float32, which rounds twice.
             rounds_once = self.name != "bfloat16" or values.dtype == np.float32
@@ -74,11 +77,14 @@ class Format:
 
 def _format(name: str) -> Format:
     info = ml_dtypes.finfo(name)
-    return Format(name, float(info.eps), float(info.smallest_normal), float(info.max))
+    return Format(name, info.bits, float(info.eps), float(info.smallest_normal), float(info.max))
 
 
 FORMATS = {name: _format(name) for name in ("float16", "bfloat16", "float32", "float64")}
-FLOAT16, BFLOAT16, FLOAT32, _ = FORMATS.values()
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FORMATS.values()
+# Tensor cores multiply in it, and nothing is stored in it.
+TF32 = Format("tf32", 19, FLOAT16.epsilon, FLOAT32.smallest_normal, (2 - 2.0**-10) * 2.0**127)
+ARITHMETIC_FORMATS = {"tf32": TF32, **FORMATS}
 
 
 def round_to(x: Any, format: Any, rounding: str = "nearest") -> Array:

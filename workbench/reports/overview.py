@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.numerics.arrays import Array, Shape, relative_l2
+from workbench.numerics.arrays import Array, Shape, error_of, over, relative_l2
 
 ELEMENT = np.dtype(
     [
@@ -23,22 +23,6 @@ ELEMENT = np.dtype(
     ]
 )
 _GRID, _PLANE, _POINTS = (128, 32), (64, 64), 256
-
-
-def error_of(expected: Array, actual: Array) -> Array:
-    """|actual - expected|: zero where both are the same inf or NaN, infinite where only one is."""
-    with np.errstate(invalid="ignore"):
-        error = np.abs(np.subtract(actual, expected, dtype=np.float64))
-    undefined = np.isnan(error)
-    if undefined.any():
-        same = (actual == expected) | ((actual != actual) & (expected != expected))
-        error = np.where(undefined, np.where(same, 0, np.inf), error)
-    return error
-
-
-def over(error: Array, allowance: Array) -> Array:
-    with np.errstate(all="ignore"):
-        return np.where(error == 0, 0, error / allowance)
 
 
 @dataclass(frozen=True, eq=False)

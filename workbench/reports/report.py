@@ -14,6 +14,7 @@ from workbench.backends.base import Backend, Ran
 from workbench.errors import require
 from workbench.files.paths import as_path, write_file
 from workbench.numerics.arrays import Array
+from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.reports.overview import Overview, Tensors, summarize
 from workbench.testcases.case import Case
@@ -50,10 +51,13 @@ class Report:
     options: Options = field(default_factory=Options)
     ran: Ran | None = None
     backend: Backend | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # memory, rule and epsilon, if given
+    settings: dict[str, Any] = field(default_factory=dict)  # those of `check` that were given
     tensors: tuple[Tensors, ...] = ()
     kept: tuple[Overview, ...] = ()  # the overviews, once the tensors are gone
     input_rounding: float | None = None  # the relative L2 error that rounding the inputs costs
+    arithmetic: Precision | None = None  # the tightest that explains the error
+    survivors: tuple[str, ...] = ()  # the slips that this check could not have seen
+    counterexample: Report | None = None  # on added data, if that is what showed the fault
     notes: tuple[str, ...] = ()
     log: str = ""
     seconds: float | None = None
@@ -94,7 +98,8 @@ class Report:
         return max((overview.relative_error for overview in self.overviews), default=float("nan"))
 
     def without_tensors(self) -> Report:
-        return replace(self, tensors=(), kept=self.overviews)
+        other = self.counterexample and replace(self.counterexample.without_tensors(), case=None)
+        return replace(self, tensors=(), kept=self.overviews, counterexample=other)
 
     @property
     def backend_name(self) -> str:
@@ -109,11 +114,14 @@ class Report:
         parts = [self.backend.name] if self.backend else []
         parts += [
             f"pack {others.pop('pack', options.pack)}",
-            others.pop("precision", options.precision),
+            str(others.pop("precision", options.precision)),
         ]
         parts += [f"{name}={value}" for name, value in others.items()]
         text = f"{self.case}   {', '.join(parts)}"
-        if self.ran and (self.ran.pack, self.ran.precision) != (options.pack, options.precision):
+        if self.ran and (self.ran.pack, self.ran.precision) != (
+            options.pack,
+            str(options.precision),
+        ):
             text += f" (ran as pack {self.ran.pack}, {self.ran.precision})"
         return text
 

@@ -77,12 +77,12 @@ class Sweep(Sequence[Report]):
 
     def grid(self) -> dict[tuple[str, int], dict[str, list[Report]]]:
         """The reports by (back end, pack), and then by precision."""
-        precisions = dict.fromkeys(report.options.precision for report in self)
+        precisions = dict.fromkeys(str(report.options.precision) for report in self)
         labels, rows = _backend_labels(self), dict[tuple[str, int], dict[str, list[Report]]]()
         for report in self:
             key = labels[id(report.backend)], report.options.pack
             rows.setdefault(key, {each: [] for each in precisions})[
-                report.options.precision
+                str(report.options.precision)
             ].append(report)
         return rows
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.base import Backend
-from workbench.options import FLOAT_PRECISIONS, PACKS
+from workbench.numerics.precision import FLOAT_PRECISIONS
+from workbench.options import PACKS
 from workbench.progress import progress_bar
 from workbench.reports.report import Report
 from workbench.sweeps.shrink import shrink

@@ -109,7 +109,7 @@ def _cut(current: Case, shapes: Any, keywords: dict[str, Any]) -> Case:
     if shapes is not None:
         pairs = zip(current.given_inputs, shapes, strict=True)
         inputs = [corner(x, shape) if isinstance(x, np.ndarray) else shape for x, shape in pairs]
-    if "weights" in keywords and current.record.samples:
+    if "weights" in keywords and not current.record.is_users:
         others = {name: value for name, value in keywords.items() if name != "weights"}
         sizes = case(current.layer, *inputs, **others).weights
         weights = {

@@ -9,7 +9,8 @@ from typing import Any
 from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
 from workbench.errors import known_names, one_of, require
-from workbench.options import FLOAT_PRECISIONS, OPTION_NAMES, PACKS, Options
+from workbench.numerics.precision import FLOAT_PRECISIONS
+from workbench.options import OPTION_NAMES, PACKS, Options
 from workbench.progress import progress_bar
 from workbench.reports.report import Report
 from workbench.reports.results import Sweep
@@ -31,6 +32,7 @@ def sweep(
     memory: str | None = "guards",
     rule: str | None = None,
     epsilon: float | None = None,
+    probe: bool = True,
     **options: Any,
 ) -> Sweep:
     """`check` each case (or a layer's samples, by name) on each back end, for each list of options.
@@ -43,7 +45,7 @@ def sweep(
         f"executor={executor!r} must be a concurrent.futures executor.",
     )
     known_names("option", options, OPTION_NAMES)
-    settings = check_settings(memory, rule, epsilon)
+    settings = check_settings(memory, rule, epsilon, probe)
     chosen: list[Backend] = [choose(each) for each in _listed("backends", backends)]
     choices = {name: _listed(name, values) for name, values in options.items()}
     checked = [

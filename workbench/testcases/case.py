@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError, require, whole_number
-from workbench.layers import custom, registry
+from workbench.layers import registry
 from workbench.layers.record import Layer, Params
 from workbench.numerics.arrays import Array, Shape, as_array, checked_shape
-from workbench.testcases import filling
+from workbench.testcases import custom, filling
 from workbench.testcases.data import SHARED_WITH_WEIGHTS
 from workbench.testcases.literals import keywords, literal
 
@@ -131,7 +131,7 @@ def case(
         require(isinstance(weights, Mapping | None), "weights must map names to arrays.")
         sources = tuple(filling.shape_or_array(f"input {i}", x) for i, x in enumerate(inputs))
         shapes = [x if isinstance(x, tuple) else x.shape for x in sources]
-        p = resolved(record, params, shapes) if record.samples else Params(params)
+        p = Params(params) if record.is_users else resolved(record, params, shapes)
         declared = record.shapes(p, shapes)  # before any memory is taken
         declared = [checked_shape("the output", shape) for shape in declared]
         element = filling.element_type(record.dtypes(p), dtype, sources)
@@ -146,12 +146,12 @@ def case(
             for i, (source, draw) in enumerate(zip(sources, draws, strict=True))
         )
         supplied = {name: as_array(name, array) for name, array in (weights or {}).items()}
-        specs = record.weights(p) if record.samples else custom.weights(supplied)
+        specs = custom.weights(supplied) if record.is_users else record.weights(p)
         shared = draws[0] if draws and draws[0] in SHARED_WITH_WEIGHTS else "uniform"
         filled = filling.filled_weights(specs, supplied, shared, seed)
         steps = filling.checked_strides(record, strides, shapes)
         arrays = tuple(map(filling.aliased, sources, arrays, steps))
-        if not record.samples:
+        if record.is_users:
             assert reference is not None
             results = custom.call(reference, p, arrays, filled)
             declared = [y.shape for y in results]

@@ -1,11 +1,11 @@
 """The named generators behind `data=`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
 
+from workbench.layers.domain import Domain
 from workbench.numerics.arrays import Array, Shape
 
 Draw = Callable[[Generator, Shape], Array]
@@ -14,37 +14,6 @@ _SPAN = 1.2
 _INTEGER_SPAN = 10_000
 # 1e-6 is subnormal in float16, and 1e-39 in float32 and bfloat16.
 _SPECIALS = (0.0, -0.0, 1e-6, -1e-6, 1e-39, -1e-39, np.inf, -np.inf, np.nan)
-
-
-@dataclass(frozen=True)
-class Domain:
-    """The values that an input may take. Nothing closer to zero than `gap` is drawn."""
-
-    low: float = -np.inf
-    high: float = np.inf
-    gap: float = 0.0
-    below_width: bool = False  # a shift count, which is less than the bits of its type
-
-    def fit(self, values: Array) -> Array:
-        """Reflect values back in at the ends, so that they stay spread out."""
-        low, high = self.low, self.high
-        with np.errstate(invalid="ignore"):
-            if np.isfinite(high - low):
-                width = high - low
-                inside = high - np.abs(np.nan_to_num((values - low) % (2 * width)) - width)
-            else:
-                inside = 2 * (low if np.isfinite(low) else high) - values
-        values = np.where((values < low) | (values > high), inside, values)
-        side = np.where((values < 0) | (high <= 0), -self.gap, self.gap)
-        return np.where(np.abs(values) < self.gap, side, values)
-
-
-@dataclass(frozen=True)
-class Stretched(Domain):
-    """Values spread over the whole range, and not only next to its nearer end."""
-
-    def fit(self, values: Array) -> Array:
-        return super().fit(self.low + np.abs(values) * (self.high - self.low))
 
 
 def _uniform(rng: Generator, shape: Shape) -> Array:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import known_names, one_of, require, whole_number
+from workbench.layers.domain import Domain
 from workbench.layers.record import Layer, Weight
 from workbench.numerics.arrays import Array, Shape, as_array, checked_shape, dtype_name
 from workbench.numerics.formats import FORMATS
-from workbench.testcases.data import GENERATORS, Domain, generate
+from workbench.testcases.data import GENERATORS, generate
 
 
 def shape_or_array(argument: str, value: Any) -> Shape | Array:

@@ -1,67 +1,38 @@
 """What the options mean for one case: each tensor's pack and format, and the arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import repeat
 
 from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.formats import FORMATS
+from workbench.numerics.formats import FLOAT32, FORMATS
+from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.tensors.layout import Layout, widest_pack
+from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
-
-STORAGE = {
-    **dict.fromkeys(("fp16p", "fp16s", "fp16a"), "float16"),
-    "bf16s": "bfloat16",
-    "fp64": "float64",
-}
-
-
-@dataclass(frozen=True)
-class Placement:
-    inputs: tuple[Layout, ...]
-    outputs: tuple[Layout, ...]
-    weights: str  # the format of float weights
-    precision: str  # as it really is for this case; the element type, for integers and bools
-    rounding: str
-
-    @property
-    def arithmetic(self) -> str:
-        return {"fp16a": "float16", "fp64": "float64"}.get(self.precision, "float32")
-
-    @property
-    def pack(self) -> int:
-        return max(layout.pack for layout in (*self.inputs, *self.outputs))
-
-    @property
-    def formats(self) -> tuple[str, ...]:
-        """All that decides the values, and nothing that only decides their places."""
-        tensors = (layout.dtype for layout in (*self.inputs, *self.outputs))
-        return (*tensors, self.weights, self.precision, self.rounding)
 
 
 def quantized(case: Case, options: Options) -> Case:
     """The case that really runs: at int8, a float case's quantised form."""
-    if options.precision != "int8" or case.dtype not in FORMATS:
+    if not options.declared.is_quantized or case.dtype not in FORMATS:
         return case
     if case.record.quantize is None:
         raise Unsupported(f"{case.layer} has no int8 form")
-    return case.record.quantize(case)
+    changes = case.record.quantize(case.params, case.inputs, case.weights)
+    return case.replace(**changes) if changes else case
 
 
 def place(case: Case, options: Options) -> Placement:
-    precision = options.precision
-    if case.dtype == "float16" and precision in ("fp32", "fp16p"):
-        precision = "fp16s"
-
-    def storage(pack: int) -> str:
-        return "float32" if precision == "fp16p" and pack < 4 else STORAGE.get(precision, "float32")
+    precision = options.declared
+    if case.dtype == "float16" and precision.format_at(1) == FLOAT32:
+        precision = replace(precision, storage="float16", packed_only=False)
 
     def layout(shape: Shape, dtype: str, allowed: int, cast: bool, strides: Shape | None) -> Layout:
         pack = allowed if options.pad_channels else widest_pack(shape[0], allowed)
         pack = 1 if strides else pack
         if dtype in FORMATS:
-            dtype = storage(pack) if cast else "float32"
+            dtype = precision.format_at(pack).name if cast else "float32"
         return Layout(shape, dtype, pack, strides)
 
     input_pack = options.pack if options.pack_inputs else 1
@@ -74,14 +45,13 @@ def place(case: Case, options: Options) -> Placement:
         layout(shape, dtype, options.pack, True, None)
         for shape, dtype in zip(case.output_shapes, dtypes, strict=False)
     )
-    weights = storage(outputs[0].pack)  # they are packed like the output
+    weights = precision.format_at(outputs[0].pack).name  # they are packed like the output
     used = {each.dtype for each in (*inputs, *outputs)}
     if not used & set(FORMATS):
-        precision, weights = case.dtype, "float32"
-    elif precision == "fp16p" and "float16" not in used:
-        precision = "fp32"
-    placement = Placement(inputs, outputs, weights, precision, options.rounding or "nearest")
-    return case.record.place(case.params, placement)
+        precision, weights = Precision(functions=precision.functions), "float32"
+    elif precision.packed_only and precision.storage not in used:
+        precision = replace(precision, storage="float32", packed_only=False)
+    return case.record.place(case.params, Placement(inputs, outputs, weights, precision))
 
 
 def weight_formats(case: Case, placement: Placement) -> dict[str, str]:

@@ -3,20 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from workbench.backends.base import Result
 from workbench.backends.choose import backend as choose
 from workbench.errors import Crashed, KernelError, Unsupported, one_of
 from workbench.numerics.arrays import Array
 from workbench.options import parse_options
 from workbench.reports.report import Finding, Report
-from workbench.tensors.buffer import NAN_FILL, NUMBER_FILL, PLAIN_FILL
+from workbench.tensors.buffer import NAN_FILL, PLAIN_FILL
 from workbench.testcases.case import Case, checked_case
-from workbench.verdict.judge import verdict_on
 from workbench.verdict.memory import Guarded, second_run, surely_unwritten
 from workbench.verdict.oclgrind import simulated
-from workbench.verdict.probing import run_probes
 from workbench.verdict.rules import rule_settings, shape_finding
 from workbench.verdict.starvation import failed_allocations
 from workbench.verdict.trial import Trial
@@ -46,17 +42,23 @@ def check(
     memory: str | None = "guards",
     rule: str | None = None,
     epsilon: float | None = None,
+    probe: bool = True,
     **options: Any,
 ) -> Report:
-    """Run the case, judge its outputs, check its memory and probe its sums."""
+    """Run the case, judge its outputs, check its memory, and `probe` it with added data."""
     trial = Trial(checked_case(case), parse_options(options), choose(backend))
-    return checked(trial, check_settings(memory, rule, epsilon))
+    return checked(trial, check_settings(memory, rule, epsilon, probe))
 
 
-def check_settings(memory: str | None, rule: str | None, epsilon: float | None) -> dict[str, Any]:
+def check_settings(
+    memory: str | None, rule: str | None, epsilon: float | None, probe: bool
+) -> dict[str, Any]:
     """Those that are not the defaults."""
     one_of("memory", memory, ("guards", "oclgrind", "oom", None))
-    return ({} if memory == "guards" else {"memory": memory}) | rule_settings(rule, epsilon)
+    settings: dict[str, Any] = {} if memory == "guards" else {"memory": memory}
+    if not one_of("probe", probe, (True, False)):
+        settings["probe"] = False
+    return settings | rule_settings(rule, epsilon)
 
 
 def checked(trial: Trial, settings: dict[str, Any]) -> Report:
@@ -76,16 +78,13 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
     if memory == "oclgrind" and (seen := simulated(trial)):
         return Report(verdict="fail", findings=tuple(seen))
     if trial.case.reference:
-        trial.expected("any")  # so that a mistake in it is not blamed on the kernel
+        _ = trial.oracle.expected  # so that a mistake in it is not blamed on the kernel
     result = trial.run(fill=NAN_FILL if memory else PLAIN_FILL)
-    guarded, probed, notes = Guarded(surely_unwritten(result), _damage(result)), None, []
+    guarded, notes = Guarded(surely_unwritten(result), _damage(result)), []
     if "rule" not in settings and trial.case.output_shapes == tuple(
         y.shape for y in result.outputs
     ):
-        # For a built-in kernel, an exact probe on the other fill is the second run.
-        if trial.is_built_in and not guarded.findings and not any(map(np.any, guarded.unwritten)):
-            probed = run_probes(trial, NUMBER_FILL)
-        if memory and not (probed and probed.is_clean and np.isfinite(result.outputs[0]).all()):
+        if memory:
             guarded = second_run(trial, result)
         if memory == "oom":
             findings, count = failed_allocations(trial, result)
@@ -95,11 +94,8 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
                 )
             guarded.findings.extend(findings)
             notes.append(f"Each of the run's {count} allocations was made to fail in turn.")
-        if guarded.survived and probed is None:
-            probed = run_probes(trial)
-    report = verdict_on(
-        trial, result.outputs, settings, guarded.unwritten, probed, guarded.findings
-    )
+    probe = settings.get("probe", True)
+    report = trial.verdict_on(result.outputs, settings, guarded.unwritten, guarded.findings, probe)
     if result.ignored and not report.failed:
         raise Unsupported(result.ignored)
     return replace(
@@ -125,6 +121,7 @@ def _not_run(error: Exception) -> Report:
 
 
 def _labelled(report: Report, trial: Trial, settings: dict[str, Any]) -> Report:
-    return replace(
-        report, case=trial.original, options=trial.options, backend=trial.backend, settings=settings
-    )
+    how: dict[str, Any] = {"options": trial.options, "backend": trial.backend}
+    other = report.counterexample
+    other = other and replace(other, **how, settings=settings | {"probe": False}, ran=report.ran)
+    return replace(report, **how, case=trial.original, settings=settings, counterexample=other)

@@ -6,8 +6,8 @@ import numpy as np
 
 from workbench.backends.base import Result
 from workbench.errors import Crashed
-from workbench.numerics.arrays import Array, index_text
-from workbench.reports.overview import error_of
+from workbench.numerics.arrays import Array, error_of, index_text
+from workbench.programs.errors import Level
 from workbench.reports.report import Finding
 from workbench.tensors.buffer import NAN_FILL, NUMBER_FILL, Fill
 from workbench.verdict.trial import Trial
@@ -19,7 +19,6 @@ _REPEATS = 3  # on each fill, to tell a race from a stale read
 class Guarded:
     unwritten: tuple[Array, ...]
     findings: list[Finding]
-    survived: bool = True
 
 
 def second_run(trial: Trial, first: Result) -> Guarded:
@@ -36,7 +35,7 @@ def second_run(trial: Trial, first: Result) -> Guarded:
             " the end of one: check the last iteration of each loop."
         )
         findings = [Finding("out_of_bounds", text) for text in first.damage or (message,)]
-        return Guarded(surely_unwritten(first), findings, survived=False)
+        return Guarded(surely_unwritten(first), findings)
     unwritten = tuple(a & b for a, b in zip(first.untouched, second.untouched, strict=True))
     findings = [Finding("out_of_bounds", text) for text in first.damage or second.damage]
     if second.dirty_lanes:
@@ -67,11 +66,13 @@ def difference(trial: Trial, a: Result, b: Result, unwritten: tuple[Array, ...])
     for i, (one, other) in enumerate(zip(a.outputs, b.outputs, strict=True)):
         if one.tobytes() == other.tobytes():
             continue
-        expected = trial.expected("none")[i]
-        # Where the limit is wide, reordering a sum still stays near the budget.
-        rounding = np.where(
-            np.isinf(expected.limit), np.inf, np.minimum(expected.limit, 16 * expected.budget)
+        oracle = trial.oracle
+        budget, limit = (
+            oracle.split(oracle.allowance(trial.declared, level).bound)[i]
+            for level in (Level.USUAL, Level.WORST)
         )
+        # Where the limit is wide, reordering a sum still stays near the budget.
+        rounding = np.where(np.isinf(limit), np.inf, np.minimum(limit, 16 * budget))
         differs = error_of(one, other) > 2 * rounding
         if unwritten:
             differs &= ~unwritten[i]

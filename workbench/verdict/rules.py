@@ -11,12 +11,11 @@ import numpy as np
 
 from workbench.diagnosis.evidence import element_text, worst_index
 from workbench.errors import one_of, require
-from workbench.numerics.arrays import Array, as_array
-from workbench.reports.overview import Tensors, error_of, over
+from workbench.numerics.arrays import Array, as_array, error_of, over
+from workbench.numerics.precision import SINGLE, Precision
+from workbench.reports.overview import Tensors
 from workbench.reports.report import Finding, Report
 
-# ncnn widens its epsilon with the precision.
-_NCNN_FACTOR = {"fp16p": 100, "fp16s": 100, "bf16s": 100, "fp16a": 1000}
 _CHUNK = 1 << 14  # elements; their float64 temporaries stay in cache
 _LARGE = 1 << 22  # below this, numpy is done long before numba has loaded
 
@@ -132,11 +131,15 @@ def shape_finding(expected: Any, actual: Any) -> Finding | None:
 
 
 def under_rule(
-    pairs: list[tuple[Array, Array]], rule: str, epsilon: float | None, precision: str = "fp32"
+    pairs: list[tuple[Array, Array]],
+    rule: str,
+    epsilon: float | None,
+    precision: Precision = SINGLE,
 ) -> Report:
     allowance_for, default = RULES[rule]
     epsilon = default if epsilon is None else float(epsilon)
-    epsilon *= _NCNN_FACTOR.get(precision, 1) if rule == "ncnn" else 1
+    if rule == "ncnn" and precision.format.bits == 16:  # it widens its epsilon with the precision
+        epsilon *= 1000 if precision.arithmetic.bits == 16 else 100
     tensors, findings = [], []
     for expected, actual in pairs:
         allowance, count, worst = _scan(expected, actual, allowance_for(epsilon))

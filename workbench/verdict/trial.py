@@ -3,26 +3,32 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.choose import execute
 from workbench.backends.process.worker import WORKER, Worker
-from workbench.diagnosis.evidence import Evidence
-from workbench.files.text_dump import Printed
-from workbench.layers.bounded import Arithmetic, Bounded
-from workbench.numerics.arrays import Array, is_float, relative_l2
-from workbench.numerics.formats import FLOAT32, FORMATS
+from workbench.numerics.arrays import Array, relative_l2
+from workbench.numerics.precision import Precision
 from workbench.options import Options
+from workbench.reports.report import Finding, Report
 from workbench.tensors.buffer import PLAIN_FILL, Fill
+from workbench.tensors.placement import Placement
+from workbench.testcases import custom
 from workbench.testcases.case import Case
-from workbench.testcases.evaluate import Expectation, Load, expectations, values
-from workbench.testcases.placement import Placement, place, quantized, rounded
+from workbench.testcases.oracle import Oracle, flat, values
+from workbench.testcases.placement import place, quantized, rounded
+from workbench.verdict.decision import Decision
+from workbench.verdict.observation import Observation
+from workbench.verdict.rules import shape_finding, under_rule
 
 Cached = TypeVar("Cached")
-Transform = Literal["none", "small", "any"]
+
+
+class _Fault(Exception):
+    """What a kernel did on added data, other than give wrong values."""
 
 
 @dataclass
@@ -34,10 +40,9 @@ class Trial:
     backend: Backend | None
     shared: dict[Any, Any] = field(default_factory=dict)
     worker: Worker = field(default=WORKER, kw_only=True)
-    printed: Sequence[Printed | None] = field(default=(), kw_only=True)  # how each output was
 
     def cached(self, key: Any, make: Callable[[], Cached]) -> Cached:
-        key = (self.options.precision == "int8", key)
+        key = (self.options.declared.is_quantized, key)
         if key not in self.shared:
             self.shared[key] = make()
         return self.shared[key]
@@ -54,18 +59,15 @@ class Trial:
     def case(self) -> Case:
         return self.cached(self.placement.formats, lambda: rounded(self.unrounded, self.placement))
 
-    @property
-    def is_built_in(self) -> bool:
-        return self.backend is not None and self.backend.built_in
+    @cached_property
+    def oracle(self) -> Oracle:
+        key = (self.placement.formats, "oracle")
+        return self.cached(key, lambda: Oracle(self.case, self.placement)).placed(self.placement)
 
-    def arithmetic(self, transform: Transform) -> Arithmetic:
-        """Of a kernel that we did not write, the algorithm is not known."""
-        format = FORMATS[self.placement.arithmetic]
-        if self.is_built_in:
-            return Arithmetic(format)
-        tensors = (*self.placement.inputs, *self.placement.outputs)
-        used = [FORMATS[each.dtype] for each in tensors if each.dtype in FORMATS]
-        return Arithmetic(format, max(used, key=lambda f: f.epsilon, default=FLOAT32), transform)
+    @cached_property
+    def declared(self) -> Precision:
+        precision = self.placement.precision
+        return self.backend.declares(self.case, precision) if self.backend else precision
 
     def run(self, case: Case | None = None, fill: Fill = PLAIN_FILL) -> Result:
         assert self.backend is not None
@@ -73,54 +75,59 @@ class Trial:
             self.backend, Job(case or self.case, self.options, self.placement, fill), self.worker
         )
 
-    def expected(self, transform: Transform, case: Case | None = None) -> list[Expectation]:
-        arithmetic = self.arithmetic(transform)
-        if case is not None:
-            return self.expectations(case, arithmetic)
-        key = (self.placement.formats, arithmetic)
-        return self.cached(key, lambda: self.expectations(self.case, arithmetic))
+    def _outputs(self, case: Case) -> tuple[Array, ...]:
+        result = self.run(case)
+        if finding := shape_finding(case.output_shapes, [y.shape for y in result.outputs]):
+            raise _Fault(finding)
+        if result.damage:
+            raise _Fault(Finding("out_of_bounds", result.damage[0]))
+        return result.outputs
 
-    def expectations(self, case: Case, arithmetic: Arithmetic) -> list[Expectation]:
-        expected = expectations(case, self.placement, arithmetic, self.loader(case))
-        for i, printed in enumerate(self.printed):
-            if printed:
-                e = expected[i]
-                lost = printed.resolution(np.abs(e.value) + e.budget)
-                expected[i] = replace(e, budget=e.budget + lost, limit=e.limit + 2 * lost)
-        return expected
-
-    def loader(self, case: Case) -> Load:
-        return Bounded.loaded
-
-    def evidence(
+    def verdict_on(
         self,
         outputs: tuple[Array, ...],
-        transform: Transform,
+        settings: dict[str, Any],
         unwritten: tuple[Array, ...] = (),
-        case: Case | None = None,
-    ) -> list[Evidence]:
-        arithmetic, expected = self.arithmetic(transform), self.expected(transform, case)
-        outputs = tuple(
-            y.astype(np.float64) if e.format and not is_float(y) else y
-            for y, e in zip(outputs, expected, strict=True)
-        )
-        masks = [mask if mask.any() else None for mask in unwritten] or [None] * len(outputs)
-        return [
-            Evidence(
-                case or self.case, self.placement, arithmetic, i, expected[i], outputs[i], masks[i]
-            )
-            for i in range(len(outputs))
-        ]
+        memory: Sequence[Finding] = (),
+        probe: bool = False,
+    ) -> Report:
+        """`memory` has the findings of the memory checks, each of which is a failure."""
+        if finding := shape_finding(self.case.output_shapes, [y.shape for y in outputs]):
+            return Report(verdict="fail", findings=(finding, *memory))
+        own = Observation(self.oracle, outputs)
+        if "rule" in settings:
+            return self._under_rule(own, settings)
+        # Nothing says what data a user's own reference is meant for.
+        run = self._outputs if probe and self.case.reference is None else None
+        try:
+            report = Decision(own, self.declared, run, unwritten, memory).report()
+        except _Fault as fault:
+            (finding,) = fault.args
+            finding = replace(finding, message=f"on added data, {finding.message}")
+            report = Decision(own, self.declared, None, unwritten, [finding]).report()
+        notes = (custom.NOTE,) if self.case.reference else ()
+        return replace(report, input_rounding=self._input_rounding(), notes=notes)
 
-    def input_rounding(self, evidence: list[Evidence]) -> float:
+    def _under_rule(self, own: Observation, settings: dict[str, Any]) -> Report:
+        tensors = [each.tensors() for each in own.evidence(self.declared)]
+        pairs = [(each.expected, each.actual) for each in tensors]
+        report = under_rule(
+            pairs, settings["rule"], settings.get("epsilon"), self.placement.precision
+        )
+        both = zip(tensors, report.tensors, strict=True)
+        return replace(
+            report, tensors=tuple(replace(a, budget=b.budget, limit=b.limit) for a, b in both)
+        )
+
+    def _input_rounding(self) -> float:
         """What the rounding of inputs and weights cost, before the kernel did anything."""
-        if self.placement.precision in ("fp32", "fp64"):
+        precision = self.placement.precision
+        if precision.format.bits > 16 and not precision.is_quantized:
             return 0.0
 
         def measure() -> float:
-            exact = self.cached("exact", lambda: np.concatenate(values(self.original), axis=None))
+            exact = self.cached("exact", lambda: flat(values(self.original)))
             finite = np.isfinite(exact)
-            stored = np.concatenate([each.expected for each in evidence], axis=None)
-            return relative_l2(exact[finite], stored[finite])
+            return relative_l2(exact[finite], self.oracle.expected[finite])
 
         return self.cached((self.placement.formats, "input rounding"), measure)

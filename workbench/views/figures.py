@@ -13,9 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
-from workbench.numerics.arrays import Array
+from workbench.numerics.arrays import Array, error_of, over
 from workbench.numerics.formats import FORMATS
-from workbench.reports.overview import error_of, over
 
 # Blue against orange, and these three, stay apart under the common kinds of colour blindness.
 SPECIAL_COLOURS = {"NaN": "#000000", "infinity": "#cc79a7", "unwritten": "#009e73"}

@@ -10,7 +10,8 @@ from workbench.backends.base import Backend
 from workbench.backends.choose import NAMED
 from workbench.backends.choose import backend as choose
 from workbench.layers.registry import layer_names
-from workbench.options import FLOAT_PRECISIONS, PACKS, PRECISIONS, Options
+from workbench.numerics.precision import FLOAT_PRECISIONS, PRECISIONS
+from workbench.options import PACKS, Options
 from workbench.progress import progress_bar
 from workbench.reports.report import Report
 from workbench.reports.results import VERDICT_COLOURS, Sweep

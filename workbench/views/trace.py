@@ -167,7 +167,7 @@ def plan_figure(plan: Plan) -> Picture:
     axes.set(yscale="log", ylim=(low, high * 3), ylabel="output error, this layer alone")
     kept, x = np.array([name in plan.keep for name in plan.effects]), np.arange(len(effects))
     for mask, colour, label in (
-        (~kept, _GREY, plan.options.precision),
+        (~kept, _GREY, str(plan.options.precision)),
         (kept, _ORANGE, "kept in fp32"),
     ):
         axes.bar(x[mask], np.minimum(effects, high * 3)[mask], 0.85, color=colour, label=label)

@@ -7,9 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from workbench.backends.base import Backend, Job, Result
-from workbench.layers.bounded import Arithmetic
-from workbench.numerics.formats import FLOAT16, FORMATS
-from workbench.testcases.evaluate import values
+from workbench.numerics.formats import FORMATS
+from workbench.testcases.oracle import values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +19,13 @@ class Reference(Backend):
 
     def execute(self, job: Job) -> Result:
         placement, start = job.placement, time.perf_counter()
-        emulated = Arithmetic(FLOAT16, mode="emulate") if placement.precision == "fp16a" else None
         outputs = tuple(
             FORMATS[layout.dtype].round(y, placement.rounding)
             if layout.dtype in FORMATS
-            else np.array(y, layout.dtype)
-            for y, layout in zip(values(job.case, emulated), placement.outputs, strict=True)
+            else np.nan_to_num(y).astype(layout.dtype)
+            for y, layout in zip(
+                values(job.case, placement.precision), placement.outputs, strict=True
+            )
         )
         return Result(outputs, self.ran(job), time.perf_counter() - start)
 

@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
-from workbench.backends.base import Backend, Job, Ran, Result
-from workbench.backends.engines.ncnn_wheel import FLAGS, cpu_traits, extract, new_net, wheel
+from workbench.backends.base import Backend, Blobs, Job, Ran, Result
+from workbench.backends.engines.ncnn_wheel import cpu_traits, extract, is_honoured, new_net, wheel
 from workbench.backends.process.worker import running
 from workbench.errors import Crashed, Unsupported
 from workbench.files.ncnn_bin import encode_weights
 from workbench.files.ncnn_param import SHAPE_HINTS, Line, format_lines, values_by_id
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.formats import FORMATS
+from workbench.numerics.formats import BFLOAT16, FLOAT16, FORMATS
+from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.tensors.layout import widest_pack
+from workbench.testcases.case import Case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +26,18 @@ class Ncnn(Backend):
     name: str = "ncnn"
     winograd: bool = True
     sgemm: bool = True
+    loads: ClassVar[str | None] = ".param"
+    largest_tile: ClassVar[str] = "F(6,3)"
+
+    def declares(self, case: Case, precision: Precision) -> Precision:
+        precision, p = replace(precision, functions="fast"), case.params
+        is_3x3 = p.get("kernel_w") == p.get("kernel_h") == 3 and p.stride_w == p.stride_h == 1
+        # Groups of several channels each run as a Convolution.
+        is_dense = case.layer.startswith("Convolution") and p.get("group", 0) < p.num_output
+        if not (self.winograd and is_3x3 and is_dense):
+            return precision
+        tiles = "float32" if precision.format == BFLOAT16 else precision.intermediates
+        return replace(precision, algorithm=self.largest_tile, intermediates=tiles)
 
     def execute(self, job: Job) -> Result:
         case, options = job.case, job.options
@@ -34,13 +49,13 @@ class Ncnn(Backend):
             raise Unsupported("ncnn counts padding lanes as channels, and leaves them unset")
         if case.dtype not in ("float32", "int8", "int32"):
             raise Unsupported(f"ncnn takes no {case.dtype} inputs")
-        if case.dtype == "int32" and job.placement.precision in FLAGS:
+        if case.dtype == "int32" and job.placement.precision.format.bits == 16:
             raise Unsupported(
                 "in 16 bits, an ncnn network narrows int32 inputs as if they were floats"
             )
-        ran = self.ran(job)
+        ran, precision = self.ran(job), job.placement.precision
         weights = encode_weights(case.record.weights(case.params), case.weights)
-        net = self.loaded(format_lines(_lines(job)), weights, options, ran.precision)
+        net = self.loaded(format_lines(_lines(job)), weights, options, precision)
         names = [f"out{i}" for i in range(len(case.output_shapes))]
         feeds = {f"in{i}": x for i, x in enumerate(case.inputs)}
         if case.layer == "Cast":
@@ -53,12 +68,12 @@ class Ncnn(Backend):
             else _as_integers(y, layout.dtype)
             for y, layout in zip(outputs, job.placement.outputs, strict=True)
         ]
-        ignored = self.ignored(net.layers()[len(case.inputs)], ran.precision)
+        ignored = self.ignored(net.layers()[len(case.inputs)], precision)
         return Result(tuple(outputs), self.confirmed(job, ran, net, raw), seconds, ignored=ignored)
 
-    def ignored(self, layer: Any, precision: str) -> str | None:
-        supported = {"bf16": layer.support_bf16_storage, "fp16": layer.support_fp16_storage}
-        if supported.get(precision[:4], True):
+    def ignored(self, layer: Any, precision: Precision) -> str | None:
+        supported = {BFLOAT16: layer.support_bf16_storage, FLOAT16: layer.support_fp16_storage}
+        if supported.get(precision.format, True):
             return None
         return f"ncnn's {layer.type} ignores {precision} on this processor"
 
@@ -71,15 +86,15 @@ class Ncnn(Backend):
     def device_name(self) -> str:
         return f"ncnn {wheel().__version__}, CPU"
 
-    def configure(self, opt: Any, options: Options, precision: str) -> None:
-        if precision.startswith("fp16") and not cpu_traits()["fp16"]:
+    def configure(self, opt: Any, options: Options, precision: Precision) -> None:
+        if precision.format == FLOAT16 and not cpu_traits()["fp16"]:
             raise Unsupported("ncnn ignores its fp16 options on this processor")
-        if precision == "fp16p":
+        if precision.packed_only:
             raise Unsupported("ncnn has fp16p only on Vulkan")
         if options.pack > cpu_traits()["pack"]:
             raise Unsupported(f"ncnn's widest pack on this processor is {cpu_traits()['pack']}")
 
-    def loaded(self, param: str, weights: bytes, options: Options, precision: str) -> Any:
+    def loaded(self, param: str, weights: bytes, options: Options, precision: Precision) -> Any:
         """A network with our options mapped to ncnn's. They must be set before it loads."""
         net = new_net(precision, packing=options.pack > 1)
         net.opt.num_threads = options.threads
@@ -95,10 +110,10 @@ class Ncnn(Backend):
     def widest_pack(self) -> int:
         return cpu_traits()["pack"]
 
-    def whole(self, param: str, weights: bytes, options: Options) -> Any:
+    def _whole(self, param: str, weights: bytes, options: Options) -> Any:
         """A whole network, in which each layer that can takes the precision and the widest pack."""
-        precision, device = options.precision, self.device_name()
-        if precision in ("int8", "fp64"):
+        precision, device = options.declared, self.device_name()
+        if precision.is_quantized or precision.format.bits > 32:
             raise Unsupported(
                 "it runs a model in int8 only where its file says so, and never in fp64"
             )
@@ -107,9 +122,18 @@ class Ncnn(Backend):
         if others := options.changed().keys() - {"pack", "precision", "threads"}:
             raise Unsupported(f"it has no setting for {', '.join(sorted(others))}")
         net = self.loaded(param, weights, options, precision)
-        if not all(getattr(net.opt, flag) for flag in FLAGS.get(precision, ())):
+        if not is_honoured(net, precision):
             raise Unsupported(f"it turns {precision} off on {device}")
         return net
+
+    def run_whole(
+        self, graph: str, weights: str, options: Options, fed: Blobs, names: Sequence[str]
+    ) -> Blobs:
+        net, results = self._whole(graph, Path(weights).read_bytes(), options), []
+        for sample in fed:
+            with running(self.timeout):
+                results.append(dict(zip(names, extract(net, sample, names)[0], strict=True)))
+        return results
 
     def confirmed(self, job: Job, ran: Ran, net: Any, raw: Sequence[tuple[int, int]]) -> Ran:
         """What ran, going by the layer and by its outputs before ncnn converted them."""
@@ -121,7 +145,11 @@ class Ncnn(Backend):
             raise Unsupported(
                 f"ncnn packs this case by {pack}, and cannot be held to {job.options.pack}"
             )
-        rounding = cpu_traits()["bf16 rounding"] if ran.precision == "bf16s" else "nearest"
+        rounding = (
+            cpu_traits()["bf16 rounding"]
+            if job.placement.precision.format == BFLOAT16
+            else "nearest"
+        )
         return _with_rounding(replace(ran, pack=pack), rounding, job.options)
 
     def source(self) -> str:
@@ -134,6 +162,7 @@ class Ncnn(Backend):
 @dataclass(frozen=True, kw_only=True)
 class NcnnVulkan(Ncnn):
     name: str = "ncnn-vulkan"
+    largest_tile: ClassVar[str] = "F(4,3)"
 
     def execute(self, job: Job) -> Result:
         if job.options.pack == 4 < job.placement.pack:
@@ -156,14 +185,14 @@ class NcnnVulkan(Ncnn):
             )
         return f"ncnn {ncnn.__version__}, {ncnn.get_gpu_info(ncnn.get_default_gpu_index()).device_name()}"
 
-    def configure(self, opt: Any, options: Options, precision: str) -> None:
+    def configure(self, opt: Any, options: Options, precision: Precision) -> None:
         if options.threads != 1:
             raise Unsupported("a Vulkan device chooses its own threads")
         if options.pack != 4:
             raise Unsupported("on Vulkan, ncnn always packs by 4")
         opt.use_vulkan_compute = True
 
-    def ignored(self, layer: Any, precision: str) -> None:
+    def ignored(self, layer: Any, precision: Precision) -> None:
         return None
 
     def widest_pack(self) -> int:
@@ -172,10 +201,10 @@ class NcnnVulkan(Ncnn):
     def confirmed(self, job: Job, ran: Ran, net: Any, raw: Sequence[tuple[int, int]]) -> Ran:
         if not net.layers()[len(job.case.inputs)].support_vulkan:
             raise Unsupported(f"ncnn runs this {job.case.layer} on the CPU, not on Vulkan")
-        if not all(getattr(net.opt, flag) for flag in FLAGS.get(ran.precision, ())):
+        if not is_honoured(net, job.placement.precision):
             raise Unsupported(f"ncnn turns {ran.precision} off on this Vulkan device")
         tensors = (*job.placement.inputs, *job.placement.outputs)
-        if ran.precision == "fp16p" and any(layout.pack == 1 for layout in tensors):
+        if job.placement.precision.packed_only and any(layout.pack == 1 for layout in tensors):
             raise Unsupported("ncnn's fp16p narrows unpacked tensors too, which makes it fp16s")
         return _with_rounding(ran, "nearest", job.options)
 
@@ -191,7 +220,7 @@ def _as_integers(values: Array, dtype: str) -> Array:
 
 
 def _with_rounding(ran: Ran, rounding: str, options: Options) -> Ran:
-    if options.rounding not in (None, rounding):
+    if options.declared.rounding not in (None, rounding):
         raise Unsupported(f"ncnn's rounding here is {rounding!r}")
     return replace(ran, rounding=rounding)
 

@@ -10,13 +10,24 @@ import numpy as np
 from workbench.errors import Crashed, Unsupported
 from workbench.files.ncnn_param import Line, format_lines
 from workbench.numerics.arrays import Array
+from workbench.numerics.formats import BFLOAT16, FLOAT16
+from workbench.numerics.precision import PRESETS, Precision
 
-FLAGS = {
-    "fp16p": ("use_fp16_packed",),
-    "fp16s": ("use_fp16_packed", "use_fp16_storage"),
-    "fp16a": ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic"),
-    "bf16s": ("use_bf16_storage",),
-}
+
+def flags(precision: Precision) -> dict[str, bool]:
+    """ncnn's options for it."""
+    is_half = precision.format == FLOAT16
+    return {
+        "use_fp16_packed": is_half,
+        "use_fp16_storage": is_half and not precision.packed_only,
+        "use_fp16_arithmetic": precision.arithmetic == FLOAT16,
+        "use_bf16_storage": precision.format == BFLOAT16,
+    }
+
+
+def is_honoured(net: Any, precision: Precision) -> bool:
+    """ncnn turns off, in silence, what a device cannot do."""
+    return all(getattr(net.opt, flag) for flag, is_on in flags(precision).items() if is_on)
 
 
 @cache
@@ -28,13 +39,13 @@ def wheel() -> Any:
     return ncnn
 
 
-def new_net(precision: str, packing: bool) -> Any:
+def new_net(precision: Precision, packing: bool) -> Any:
     class Net(wheel().Net):  # type: ignore[misc]
         """Unlike ncnn's, it takes attributes."""
 
     net = Net()
-    for flag in {flag for flags in FLAGS.values() for flag in flags}:
-        setattr(net.opt, flag, flag in FLAGS.get(precision, ()))
+    for flag, is_on in flags(precision).items():
+        setattr(net.opt, flag, is_on)
     net.opt.use_packing_layout = packing
     net.opt.use_vulkan_compute = net.opt.lightmode = False
     return net
@@ -72,8 +83,8 @@ def _unpacked(mat: Any) -> Any:
 def cpu_traits() -> dict[str, Any]:
     """What this build does on this processor, found by running a ReLU."""
 
-    def relu(precision: str, value: float) -> tuple[float, int, int]:
-        net = new_net(precision, packing=True)
+    def relu(preset: str, value: float) -> tuple[float, int, int]:
+        net = new_net(PRESETS[preset], packing=True)
         net.load_param_mem(
             format_lines(
                 [Line("Input", "a", (), ("a",), {}), Line("ReLU", "b", ("a",), ("b",), {})]

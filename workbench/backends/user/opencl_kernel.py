@@ -20,7 +20,7 @@ from workbench.backends.user.call import (
 )
 from workbench.errors import Crashed, Unsupported, require
 from workbench.tensors.buffer import Buffer
-from workbench.testcases.placement import Placement
+from workbench.tensors.placement import Placement
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _VECTOR_POINTER = re.compile(r"\b(?:float|half)(4|8|16)\s*\*")

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from workbench.layers import functions, operations
-from workbench.layers.bounded import Bounded
 from workbench.layers.record import Layer, Param, flag, same_shape, sample
 from workbench.numerics.formats import FLOAT32
+from workbench.programs.graph import (
+    Node,
+)
 
 # One of each rank, on both sides of each pack, with and without a gap between channels.
 POINTWISE_SHAPES = ((16, 5, 7), (1,), (33,), (24, 9), (13, 3, 3), (12, 2, 3, 5))
 
 
 def _activation(
-    name: str, function: Callable[..., Bounded], *params: Param, usual: Any = None, **other: Any
+    name: str, function: Callable[..., Node], *params: Param, usual: Any = None, **other: Any
 ) -> Layer:
     """`function` takes the input and then each parameter. The samples alternate `usual` and `other`."""
     usual = usual or {}
@@ -35,14 +35,8 @@ def _activation(
     )
 
 
-def _relu(x: Bounded, slope: float) -> Bounded:
+def _relu(x: Node, slope: float) -> Node:
     return functions.leaky_relu(x, slope) if slope else functions.relu(x)
-
-
-def _clip(x: Bounded, *ends: float) -> Bounded:
-    # An end that the arithmetic cannot hold, such as a default in float16, is no end at all.
-    largest = x.arithmetic.format.largest
-    return functions.clip(x, *(e if np.float32(abs(e)) <= largest else e * np.inf for e in ends))
 
 
 def _numbers(**defaults: float) -> list[Param]:
@@ -60,7 +54,7 @@ LAYERS = (
     _activation("HardSwish", functions.hard_swish, *_RAMP, alpha=1 / 6),
     _activation(
         "Clip",
-        _clip,
+        functions.clip,
         *_numbers(min=-FLOAT32.largest, max=FLOAT32.largest),
         usual={"min": -0.5, "max": 0.7},
         min=0.0,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded, joined
 from workbench.layers.moves import (
     ELEMENT_TYPES,
     REST,
@@ -26,6 +25,10 @@ from workbench.layers.record import (
     sample,
 )
 from workbench.numerics.arrays import Shape, axis_names
+from workbench.programs.graph import (
+    Node,
+    joined,
+)
 
 _OFFSETS = {"woffset": 0, "hoffset": 1, "doffset": 13, "coffset": 2}
 _LENGTHS = {"outw": 3, "outh": 4, "outd": 14, "outc": 5}
@@ -100,7 +103,7 @@ def crop_starts(p: Params, shapes: Shapes) -> list[int]:
     return [start for start, _ in _crop_spans(p, shapes)]
 
 
-def _crop(p: Params, *xs: Bounded) -> Bounded:
+def _crop(p: Params, *xs: Node) -> Node:
     return xs[0][tuple(slice(*span) for span in _crop_spans(p, [x.shape for x in xs]))]
 
 
@@ -144,7 +147,7 @@ def _padding_types(p: Params) -> Sequence[str]:
     return [dtype for dtype in ELEMENT_TYPES if dtype == "float32" or holds(dtype)]
 
 
-def _padding(p: Params, x: Bounded, per_channel_pad_data: Bounded | None = None) -> Bounded:
+def _padding(p: Params, x: Node, per_channel_pad_data: Node | None = None) -> Node:
     widths = pad_widths(p, x.shape)
     if p.type:
         return x.move(lambda array: np.pad(array, widths, _NUMPY_MODES[p.type]))  # type: ignore[call-overload]

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from workbench.errors import require
 from workbench.layers.record import Layer, Param, Params, Shapes, same_shape, sample
-from workbench.testcases.placement import Placement
+from workbench.numerics.precision import Precision
+from workbench.tensors.placement import Placement
 
 # 0 is whatever the precision stores.
 TYPES = {0: None, 1: "float32", 2: "float16", 3: "int8", 4: "bfloat16"}
@@ -28,7 +29,7 @@ def _place(p: Params, placement: Placement) -> Placement:
         placement,
         inputs=(replace(placement.inputs[0], dtype=source),),
         outputs=(replace(placement.outputs[0], dtype=target),),
-        precision="int8" if target == "int8" else "fp32",
+        precision=Precision(rounding=placement.precision.rounding),
     )
 
 

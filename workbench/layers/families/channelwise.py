@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded, apply, computed
+from workbench.layers.domain import Domain
 from workbench.layers.families.activations import POINTWISE_SHAPES
-from workbench.layers.operations import less, select
+from workbench.layers.operations import less
 from workbench.layers.record import (
     Layer,
     Param,
@@ -20,8 +20,13 @@ from workbench.layers.record import (
     same_shape,
     sample,
 )
-from workbench.numerics.formats import FLOAT32
-from workbench.testcases.data import Domain
+from workbench.numerics.arrays import Array
+from workbench.programs.graph import (
+    Node,
+    apply,
+    either,
+    select,
+)
 
 FROM_INPUT = -233
 ZERO_DEVIATION = 1e-4  # what BatchNorm divides by instead of zero
@@ -43,9 +48,9 @@ def _scale_weights(p: Params) -> dict[str, Weight]:
     )
 
 
-def _scale(p: Params, x: Bounded, scale_data: Bounded, bias_data: Bounded | None = None) -> Bounded:
+def _scale(p: Params, x: Node, scale_data: Node, bias_data: Node | None = None) -> Node:
     y = x * per_channel(scale_data, x)
-    return y if bias_data is None else y.staged() + per_channel(bias_data, x)
+    return y if bias_data is None else y + per_channel(bias_data, x)
 
 
 def _batch_norm_weights(p: Params) -> dict[str, Weight]:
@@ -55,23 +60,15 @@ def _batch_norm_weights(p: Params) -> dict[str, Weight]:
     return {"slope_data": weight, "mean_data": weight, "var_data": variance, "bias_data": weight}
 
 
-def _batch_norm(p: Params, x: Bounded, **weights: Bounded) -> Bounded:
-    single = replace(x.arithmetic, format=FLOAT32, staging=None)
-    slope, mean, variance, bias = (
-        replace(weights[name], arithmetic=single) for name in _batch_norm_weights(p)
-    )
-    deviation = apply(
-        lambda v: np.where(v == 0, ZERO_DEVIATION, np.sqrt(v)), variance + p.eps, ulps=3
-    )
-    gain, shift, centre, offset = (
-        per_channel(computed(each.value, x.arithmetic, each.budget, each.limit).staged(), x)
-        for each in (slope / deviation, bias - slope * mean / deviation, mean, bias)
-    )
-    folded = x * gain + shift
-    if folded.is_exact:
-        return folded
-    unfolded = (x - centre).staged() * gain + offset
-    return replace(folded, limit=np.maximum(folded.limit, unfolded.limit))
+def _deviation(variance: Array) -> Array:
+    return np.where(variance == 0, ZERO_DEVIATION, np.sqrt(variance))
+
+
+def _batch_norm(p: Params, x: Node, **weights: Node) -> Node:
+    slope, mean, variance, bias = (per_channel(weights[name], x) for name in _batch_norm_weights(p))
+    deviation = apply("sqrt", _deviation, variance + p.eps, ulps=3)
+    gain, shift = (slope / deviation).folded(), (bias - slope * mean / deviation).folded()
+    return either(x * gain + shift, (x - mean.folded()) * gain + bias.folded())
 
 
 LAYERS = (

@@ -1,21 +1,16 @@
 """Convolutions: one grouped, N-dimensional sum of products."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.random import Generator
 
 from workbench.errors import require
 from workbench.layers import int8_convolution as int8
-from workbench.layers import winograd
-from workbench.layers.bounded import Bounded, joined
 from workbench.layers.functions import activated, activation_params, check_activation, fused
-from workbench.layers.probes import Probe, weighted_sum_probe
-from workbench.layers.quantization import dequantized, descale, integer_matmul, to_int8
+from workbench.layers.quantization import dequantized, descale, to_int8
 from workbench.layers.record import (
     Layer,
     Param,
@@ -28,10 +23,20 @@ from workbench.layers.record import (
     per_channel,
     sample,
 )
-from workbench.layers.sums import matmul
-from workbench.layers.windows import Window, axes_of, check_fit, pads, patches, split_padding
+from workbench.layers.windows import (
+    Window,
+    axes_of,
+    check_fit,
+    pads,
+    patches,
+    spatial_axes,
+    split_padding,
+)
 from workbench.numerics.arrays import Array, Shape
-from workbench.testcases.case import Case
+from workbench.programs.graph import (
+    Node,
+)
+from workbench.programs.primitives import Products
 
 SAME_UPPER, SAME_LOWER = -233, -234
 _COLUMN_ELEMENTS = 1 << 20  # of the im2col matrix, at a time
@@ -115,37 +120,50 @@ def weight_specs(p: Params) -> dict[str, Weight]:
     return int8.weight_specs(p, weights) if int8.is_int8(p) else weights
 
 
-def convolve(
-    padded: Bounded,
-    weight: Bounded,
-    bias: Bounded | None,
-    geometry: list[Window],
-    group: int,
-    product: Callable[..., Bounded] = matmul,
-) -> Bounded:
+def _by_im2col(
+    geometry: list[Window], group: int, weight: Array, padded: Array, bias: Any, product: Any
+) -> Array:
     """Multiply the weights by the im2col matrix, a few rows of the output at a time."""
-    outputs, rank = weight.shape[0], len(geometry)
-    view = padded.move(partial(patches, windows=geometry))
+    outputs, rank, view = len(weight), len(geometry), patches(padded, geometry)
     matrix = weight.reshape(group, outputs // group, -1)
-    start = () if bias is None else (bias.reshape(group, -1, 1),)
+    start = None if bias is None else bias.reshape(group, -1, 1)
     rows = geometry[0].outputs
-    step = max(1, _COLUMN_ELEMENTS * rows // view.value.size)
+    step = max(1, _COLUMN_ELEMENTS * rows // view.size)
     parts = []
     for first in range(0, rows, step):
         columns = view[(slice(None),) * (rank + 1) + (slice(first, first + step),)]
-        parts.append(product(matrix, columns.reshape(group, matrix.shape[-1], -1), *start))
-    y = joined(lambda *arrays: np.concatenate(arrays, axis=-1), *parts)
-    return y.reshape(outputs, *(window.outputs for window in geometry))
+        parts.append(product(matrix, columns.reshape(group, matrix.shape[-1], -1), start))
+    return np.concatenate(parts, -1).reshape(outputs, *(window.outputs for window in geometry))
+
+
+def convolve(
+    padded: Node,
+    weight: Node,
+    bias: Node | None,
+    geometry: list[Window],
+    group: int,
+    mirrored: bool = False,
+    **traits: Any,
+) -> Node:
+    def function(weights: Array, *rest: Any) -> Array:
+        taps = tuple(range(2, weights.ndim))
+        return _by_im2col(geometry, group, np.flip(weights, taps) if mirrored else weights, *rest)
+
+    terms = ("input channel", *(f"tap {axis}" for axis in spatial_axes(len(geometry))))
+    shape = (weight.shape[0], *(window.outputs for window in geometry))
+    start = () if bias is None else (bias.reshape(-1, *[1] * len(geometry)),)
+    op = Products(function, dict(enumerate(terms, 1)), **traits)
+    return Node(op, (weight, padded, *start), shape)
 
 
 def _reference(
     p: Params,
-    x: Bounded,
-    weight_data: Bounded,
-    bias_data: Bounded | None = None,
+    x: Node,
+    weight_data: Node,
+    bias_data: Node | None = None,
     dtype: str = "float32",
-    **scales: Bounded,
-) -> Bounded:
+    **scales: Node,
+) -> Node:
     if len(x.shape) == 1:
         y = _reference(p, x.reshape(-1, 1, 1), weight_data, bias_data, dtype, **scales)
         return y.reshape(-1)
@@ -154,57 +172,20 @@ def _reference(
     if int8.is_int8(p):
         x = x if dtype == "int8" else to_int8(x, scales[int8.INPUT_SCALE])
         padded = x.pad(widths, math.trunc(p.pad_value))
-        sums = convolve(padded, weight_data, None, geometry, group, integer_matmul)
+        sums = convolve(padded, weight_data, None, geometry, group, integer=True)
         return _rescaled(p, sums, bias_data, scales)
     padded = x.pad(widths, p.pad_value)
-    y = convolve(padded, weight_data, bias_data, geometry, group)
-    if x.arithmetic.transform != "none":
-        grouped = weight_data.value.reshape(group, -1, weight_data.shape[1], math.prod(_kernel(p)))
-        y = y.loosened(limit=winograd.allowance(padded, grouped, geometry, y.value))
+    has_tiles = max(_kernel(p)) > 1 and all(w.stride == 1 for w in geometry)
+    dilations = tuple(w.dilation for w in geometry) if has_tiles else None
+    y = convolve(padded, weight_data, bias_data, geometry, group, dilations=dilations)
     return activated(y, p)
 
 
-def _rescaled(
-    p: Params, sums: Bounded, bias: Bounded | None, scales: dict[str, Bounded]
-) -> Bounded:
+def _rescaled(p: Params, sums: Node, bias: Node | None, scales: dict[str, Node]) -> Node:
     rows = scales[int8.WEIGHT_SCALES].move(partial(int8.per_output, p))
     factors = per_channel(descale(scales[int8.INPUT_SCALE], rows), sums)
     y = activated(dequantized(sums, factors, bias and per_channel(bias, sums)), p)
     return to_int8(y, scales[int8.OUTPUT_SCALE]) if int8.OUTPUT_SCALE in scales else y
-
-
-def probe(case: Case, arrange: Callable[[Array], Array] = np.asarray) -> Probe | None:
-    """`arrange` turns (out, in, *kernel) weights into the layer's dynamic input."""
-    p = case.params
-    if int8.is_int8(p):
-        return None  # integer sums are exact, so every term shows already
-    axes = ("input channel", *(f"tap {axis}" for axis in axes_of(p)))
-    if not p.get("dynamic_weight"):
-        return weighted_sum_probe(case, axes)
-    specs = weight_specs(Params({**p, "dynamic_weight": 0}))
-    blanks = {name: np.zeros(spec.shape, np.float32) for name, spec in specs.items()}
-    static = weighted_sum_probe(case.holding(case.inputs[:1], blanks), axes)
-
-    def make(chosen: Array, rng: Generator, sign: int) -> Case:
-        made = static.make(chosen, rng, sign)
-        weight, *bias = made.weights.values()
-        return case.holding([*made.inputs, arrange(weight), *bias], {})
-
-    return replace(static, make=make)
-
-
-def _direct_probe(case: Case) -> Probe | None:
-    plain = probe(case)
-    may_transform = winograd.may_apply(windows(case.params, case.input_shapes[0]))
-    keeps_scale = case.params.activation_type <= 2  # none, ReLU and leaky ReLU
-    return replace(plain, scaled=_scaled) if plain and may_transform and keeps_scale else plain
-
-
-def _scaled(case: Case, factor: float) -> Case:
-    """The input and the bias, whether that is stored or the third input."""
-    inputs = [x if i == 1 else x * factor for i, x in enumerate(case.inputs)]
-    weights = {name: w * factor if name == "bias_data" else w for name, w in case.weights.items()}
-    return case.holding(inputs, weights)
 
 
 def arity(p: Params) -> int:
@@ -249,7 +230,6 @@ def _layer(name: str, params: tuple[Param, ...], *samples: Sample) -> Layer:
         shapes=_shapes,
         weights=weight_specs,
         reference=_reference,
-        probe=_direct_probe,
         samples=samples,
         **(int8.HOOKS if int8.TERM in params else {}),
     )

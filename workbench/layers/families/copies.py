@@ -2,20 +2,22 @@
 
 from dataclasses import replace
 
-from workbench.layers.bounded import Bounded
 from workbench.layers.moves import move
 from workbench.layers.record import Param, Params, sample
 from workbench.numerics.arrays import Shape
 from workbench.numerics.formats import FORMATS
+from workbench.programs.graph import (
+    Node,
+)
 from workbench.tensors.convert import LAYOUTS, convert_layout, logical_shape, stored_shape
-from workbench.testcases.placement import Placement
+from workbench.tensors.placement import Placement
 
 
 def copied_shape(p: Params, shape: Shape) -> Shape:
     return logical_shape(shape, p.source, p.channels or None)
 
 
-def _converted(p: Params, x: Bounded) -> Bounded:
+def _converted(p: Params, x: Node) -> Node:
     channels = p.channels or None
     return x.move(lambda array: convert_layout(array, p.source, p.target, channels=channels))
 

@@ -5,13 +5,15 @@ from functools import partial
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded
 from workbench.layers.families import convolution
 from workbench.layers.families.convolution import SAME_UPPER, convolve
 from workbench.layers.functions import activated, check_activation, fused
 from workbench.layers.record import Layer, Param, Params, Sample, Shapes, flag, sample
-from workbench.layers.windows import SIDES, Window, pads, patches, split_padding
+from workbench.layers.windows import SIDES, Window, pads, split_padding
 from workbench.numerics.arrays import Array, Shape
+from workbench.programs.graph import (
+    Node,
+)
 
 
 def transposed_windows(p: Params, shape: Shape) -> list[Window]:
@@ -59,28 +61,13 @@ def _spread(x: Array, geometry: list[Window]) -> Array:
     return x
 
 
-def _staged_taps(x: Bounded, weights: Array, geometry: list[Window], group: int) -> Array:
-    """An engine may store each tap's sum over the channels (a matrix product), and add them later."""
-    view, limit = patches(x.value, geometry), np.zeros(())
-    for kh, kw in np.ndindex(weights.shape[2:]):
-        matrix = weights[:, :, kh, kw].reshape(group, -1, weights.shape[1])
-        sums = matrix @ view[:, kh, kw].reshape(group, weights.shape[1], -1)
-        limit = limit + Bounded(sums, x.arithmetic).staged().limit
-    return limit.reshape(len(weights), *view.shape[-2:])
-
-
-def _reference(
-    p: Params, x: Bounded, weight_data: Bounded, bias_data: Bounded | None = None
-) -> Bounded:
+def _reference(p: Params, x: Node, weight_data: Node, bias_data: Node | None = None) -> Node:
     transposed, group = transposed_windows(p, x.shape), p.get("group", 1)
     if p.dynamic_weight:
         weight_data = weight_data.move(partial(swapped, group=group))
-    x, mirrored = x.move(partial(_spread, geometry=transposed)), weight_data[:, :, ::-1, ::-1]
+    x = x.move(partial(_spread, geometry=transposed))
     geometry = [Window(w.length + w.extent - 1, w.kernel, 1, w.dilation) for w in transposed]
-    y = convolve(x, mirrored, bias_data, geometry, group)
-    if x.arithmetic.staging is not None:
-        y = y.loosened(limit=_staged_taps(x, mirrored.value, geometry, group))
-    return activated(y, p)
+    return activated(convolve(x, weight_data, bias_data, geometry, group, mirrored=True), p)
 
 
 _OUTPUT = (
@@ -101,9 +88,6 @@ def _layer(name: str, params: tuple[Param, ...], *samples: Sample) -> Layer:
         shapes=_shapes,
         weights=convolution.weight_specs,
         reference=_reference,
-        probe=lambda case: convolution.probe(
-            case, partial(swapped, group=case.params.get("group", 1))
-        ),
         samples=samples,
     )
 

@@ -1,20 +1,26 @@
 """Layers that combine their inputs element by element: Elemwise, UnaryOp, BinaryOp and Eltwise."""
 
+import functools
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from operator import mul
 
 import numpy as np
 
 from workbench.errors import require
 from workbench.layers import operations as op
-from workbench.layers.bounded import Bounded, joined, step
+from workbench.layers.domain import Domain
 from workbench.layers.families.activations import POINTWISE_SHAPES
 from workbench.layers.modes import ANY, MODES, NONZERO, POSITIVE, floats
 from workbench.layers.record import Layer, Param, Params, Shapes, flag, same_shape, sample
-from workbench.layers.sums import total
 from workbench.numerics.arrays import Shape
-from workbench.testcases.data import Domain
+from workbench.programs.graph import (
+    Node,
+    constant,
+    joined,
+    maximum,
+    reduce,
+)
 
 # By the names of their lines in the kernels' tables.
 _OPERATIONS = {name.lower(): mode for name, mode in MODES.items()} | {
@@ -73,12 +79,12 @@ def _broadcast_shape(shapes: Shapes, aligned: Shapes) -> Shape:
     return tuple(map(max, zip(*aligned, strict=True)))
 
 
-def _broadcast(inputs: Sequence[Bounded], aligned: Shapes) -> list[Bounded]:
+def _broadcast(inputs: Sequence[Node], aligned: Shapes) -> list[Node]:
     spread = partial(np.broadcast_to, shape=_broadcast_shape(aligned, aligned))
     return [x.reshape(*shape).move(spread) for x, shape in zip(inputs, aligned, strict=True)]
 
 
-def _elemwise(p: Params, *inputs: Bounded, dtype: str) -> Bounded:
+def _elemwise(p: Params, *inputs: Node, dtype: str) -> Node:
     aligned = numpy_aligned([x.shape for x in inputs])
     return MODES[p.mode].evaluate(dtype, *_broadcast(inputs, aligned))
 
@@ -96,9 +102,9 @@ def _binary_domain(p: Params, index: int) -> Domain:
     return _OPERATIONS[name].domains[::order][index]
 
 
-def _binary(p: Params, a: Bounded, b: Bounded | None = None) -> Bounded:
+def _binary(p: Params, a: Node, b: Node | None = None) -> Node:
     name, order = binary_operation(p)
-    inputs = [a, a.constant([p.b]) if b is None else b]
+    inputs = [a, constant([p.b]) if b is None else b]
     operands = _broadcast(inputs, ncnn_aligned([x.shape for x in inputs]))
     return _OPERATIONS[name].evaluate("float32", *operands[::order])
 
@@ -119,15 +125,11 @@ def _eltwise_shapes(p: Params, shapes: Shapes) -> Shapes:
     return same_shape(p, shapes)
 
 
-def _eltwise(p: Params, *inputs: Bounded) -> Bounded:
-    """An engine may store its running result after each input."""
-    if p.op_type == MAXIMUM:
-        return reduce(partial(step, np.maximum), inputs)
-    if p.op_type == PRODUCT:
-        return reduce(lambda y, x: y.staged() * x, inputs[2:], inputs[0] * inputs[1])
+def _eltwise(p: Params, *inputs: Node) -> Node:
+    if p.op_type != SUM:
+        return functools.reduce(mul if p.op_type == PRODUCT else maximum, inputs)
     terms = joined(lambda *xs: np.stack(xs), *(map(mul, inputs, p.coeffs) if p.coeffs else inputs))
-    one_store = Bounded(np.abs(terms.value).sum(0), terms.arithmetic).staged().limit
-    return total(terms, 0)[0].loosened(limit=sum([one_store] * (len(inputs) - 2)))
+    return reduce("sum", terms, {0: "input"})[0]
 
 
 LAYERS = (

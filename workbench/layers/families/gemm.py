@@ -4,29 +4,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from numpy.random import Generator
-
 from workbench.errors import require
-from workbench.layers.bounded import Bounded
-from workbench.layers.probes import Probe, distinct, units
+from workbench.layers.functions import guarded
 from workbench.layers.quantization import (
     LARGEST,
     USUAL_SCALES,
     dequantized,
     descale,
-    in_float32,
     int8_weight,
-    integer_matmul,
     quantized_rows,
     scale_weight,
+    summing_integers,
     to_int8,
 )
 from workbench.layers.record import Layer, Param, Params, Shapes, Weight, check_rank, flag, sample
-from workbench.layers.sums import largest, matmul
 from workbench.numerics.arrays import Array, Shape
-from workbench.testcases.case import Case
-from workbench.testcases.placement import Placement
+from workbench.programs.graph import (
+    Node,
+    divide,
+    matmul,
+    reduce,
+)
+from workbench.tensors.placement import Placement
 
 # By constant_broadcast_type_C; -1 means that there is no C.
 _C_AXES = {0: "_", 1: "m", 2: "m_", 3: "mn", 4: "_n"}
@@ -132,18 +131,18 @@ def _weights(p: Params) -> dict[str, Weight]:
     return weights | scales
 
 
-def _arranged(x: Bounded, axes: str, order: str) -> Bounded:
+def _arranged(x: Node, axes: str, order: str) -> Node:
     """With its axes in this order. Those that only one of the two has are of length 1."""
     lengths = dict(zip(axes, x.shape, strict=True))
     moved = x.transpose(*sorted(range(len(axes)), key=lambda i: order.find(axes[i])))
     return moved.reshape(*(lengths.get(axis, 1) for axis in order))
 
 
-def _times(x: Bounded, factor: float) -> Bounded:
-    return x if factor == 1 else (x.staged() * factor).staged()
+def _times(x: Node, factor: float) -> Node:
+    return x if factor == 1 else x * factor
 
 
-def _gemm(p: Params, *inputs: Bounded, **weights: Bounded) -> Bounded:
+def _gemm(p: Params, *inputs: Node, **weights: Node) -> Node:
     order = {"A": "mk", "B": "kn", "C": "mn"}
     x = {
         name: _arranged(each.among(inputs, weights), each.axes, order[name])
@@ -151,28 +150,26 @@ def _gemm(p: Params, *inputs: Bounded, **weights: Bounded) -> Bounded:
     }
     bias = _times(x["C"], p.beta) if "C" in x else None
     if p.quantize_term:
-        a, a_scales = _in_int8(x["A"], weights.get("A_data_int8_scales"), 1)
-        b, b_scale = _in_int8(x["B"], weights.get("B_data_int8_scales"), (0, 1))
-        y = dequantized(integer_matmul(a, b), descale(a_scales, b_scale), bias)
+        a, a_scales = _in_int8(x["A"], weights.get("A_data_int8_scales"), {1: "k"})
+        b, b_scale = _in_int8(x["B"], weights.get("B_data_int8_scales"), {0: "k", 1: "n"})
+        y = dequantized(matmul(a, b, integer=True), descale(a_scales, b_scale), bias)
     else:
         y = matmul(x["A"], x["B"], bias)
-    y = _times(y.staged() if p.output_elemtype else y, p.alpha)  # it may be widened afterwards
-    return _arranged(y, "mn", output_axes(p))
+    return _arranged(_times(y, p.alpha), "mn", output_axes(p))
 
 
-def _in_int8(x: Bounded, scales: Bounded | None, axis: int | Shape) -> tuple[Bounded, Bounded]:
-    """A constant comes with its scales. An input gets them from its largest magnitude along `axis`."""
+def _in_int8(x: Node, scales: Node | None, along: dict[int, str]) -> tuple[Node, Node]:
+    """A constant comes with its scales. An input gets them from its largest magnitude."""
     if scales is not None:
         return x, scales.reshape(-1, 1)
-    top = largest(abs(x), axis)
-    scales = LARGEST / replace(top, value=np.where(top.value == 0, LARGEST, top.value))
+    scales = divide(LARGEST, guarded(reduce("max", abs(x), along), 0, LARGEST), fast=None)
     return to_int8(x, scales), scales
 
 
-def _quantize(case: Case) -> Case:
-    p, weights = case.params, dict(case.weights)
+def _quantize(p: Params, inputs: Sequence[Array], given: Mapping[str, Array]) -> dict[str, Any]:
+    weights = dict(given)
     if p.quantize_term:
-        return case
+        return {}
     if p.constantA:
         a = weights["A_data"]
         rows, weights["A_data_int8_scales"] = quantized_rows(a.T if p.transA else a)
@@ -180,40 +177,14 @@ def _quantize(case: Case) -> Case:
     if p.constantB:
         whole, weights["B_data_int8_scales"] = quantized_rows(weights["B_data"][None])
         weights["B_data"] = whole[0]
-    return case.replace(quantize_term=1, weights=weights)
+    return {"quantize_term": 1, "weights": weights}
 
 
 def _place(p: Params, placement: Placement) -> Placement:
     y = placement.outputs[0]
-    placement = in_float32(p, placement) if p.quantize_term else placement
+    placement = summing_integers(p, placement) if p.quantize_term else placement
     dtype = "float32" if p.output_elemtype and y.dtype != "float64" else y.dtype
     return replace(placement, outputs=(replace(y, pack=p.output_elempack or y.pack, dtype=dtype),))
-
-
-def _probe(case: Case, found: Mapping[str, Operand]) -> Probe:
-    a, has_bias = found["A"], "C" in found
-    shape = a.among(case.inputs, case.weights).shape
-    spread = [n if axis == "k" else 1 for axis, n in zip(a.axes, shape, strict=True)]
-
-    draws = {"A": units, "B": units, "C": distinct}
-
-    def make(chosen: Array, rng: Generator, sign: int) -> Case:
-        masks = {"A": chosen[: chosen.size - has_bias].reshape(spread), "B": 1, "C": chosen[-1]}
-        made = {
-            each.source: draws[name](rng, each.among(case.inputs, case.weights).shape) * masks[name]
-            + 0
-            for name, each in found.items()
-        }
-        weights = {name: made.get(name, array) for name, array in case.weights.items()}
-        return case.holding([made[index] for index in range(len(case.inputs))], weights)
-
-    return Probe((max(spread),), ("k",), make, bias=has_bias)
-
-
-def _gemm_probe(case: Case) -> Probe | None:
-    """An int32 sum is exact on any data, and needs none."""
-    p = case.params
-    return None if p.quantize_term else _probe(case, operands(p, case.input_shapes))
 
 
 def matmul_axes(p: Params, shapes: Shapes) -> tuple[str, str, str]:
@@ -241,15 +212,10 @@ def _matmul_shapes(p: Params, shapes: Shapes) -> Shapes:
     return [tuple(max(a.get(axis, 1), b.get(axis, 1)) for axis in output)]
 
 
-def _matmul(p: Params, a: Bounded, b: Bounded) -> Bounded:
+def _matmul(p: Params, a: Node, b: Node) -> Node:
     a_axes, b_axes, output = matmul_axes(p, (a.shape, b.shape))
     y = matmul(_arranged(a, a_axes, "cdmk"), _arranged(b, b_axes, "cdkn"))
     return _arranged(y, "cdmn", output)
-
-
-def _matmul_probe(case: Case) -> Probe:
-    a, b, _ = matmul_axes(case.params, case.input_shapes)
-    return _probe(case, {"A": Operand(0, a), "B": Operand(1, b)})
 
 
 def _constant_c(kind: int) -> dict[str, int]:
@@ -282,7 +248,6 @@ LAYERS = (
         reference=_gemm,
         place=_place,
         quantize=_quantize,
-        probe=_gemm_probe,
         samples=(
             sample((16, 24), transB=1, constantB=1, constantN=20, **_constant_c(4)),
             sample((1, 1), (1, 1)),
@@ -303,7 +268,6 @@ LAYERS = (
         arity=lambda p: 2,
         shapes=_matmul_shapes,
         reference=_matmul,
-        probe=_matmul_probe,
         samples=(
             sample((16, 24), (24, 13)),
             sample((17,), (17,)),

@@ -1,31 +1,27 @@
 """The fully connected layer."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from workbench.layers.bounded import Bounded
 from workbench.layers.functions import activated, activation_params, check_activation, fused
-from workbench.layers.probes import Probe, weighted_sum_probe
 from workbench.layers.quantization import (
     USUAL_SCALES,
     dequantized,
     descale,
-    in_float32,
     int8_weight,
-    integer_matmul,
     quantized_rows,
     row_scales,
     scale_weight,
+    summing_integers,
     to_int8,
 )
 from workbench.layers.record import Layer, Param, Params, Shapes, Weight, check_rank, flag, sample
-from workbench.layers.sums import matmul
 from workbench.numerics.arrays import Array, Shape
-from workbench.testcases.case import Case
-
-_PART = 8  # the fewest terms in a partial sum that is stored
+from workbench.programs.graph import (
+    Node,
+    matmul,
+)
 
 
 def _is_batch(p: Params, shape: Shape) -> bool:
@@ -60,42 +56,30 @@ def _weights(p: Params) -> dict[str, Weight]:
     return weights
 
 
-def _partial_stores(x: Bounded, weight: Bounded) -> Array:
-    """On a GPU, one row is summed in parts, which are stored and then added up."""
-    parts = np.add.reduceat(weight.value * x.value.ravel(), range(0, x.value.size, _PART), axis=1)
-    return Bounded(parts, x.arithmetic).staged().limit.sum(1)
-
-
-def _reference(p: Params, x: Bounded, dtype: str, **weights: Bounded) -> Bounded:
+def _reference(p: Params, x: Node, dtype: str, **weights: Node) -> Node:
     matrix, bias = weights["weight_data"].transpose(1, 0), weights.get("bias_data")
     rows = x.reshape(-1, matrix.shape[0])
     if p.int8_scale_term:
         scale = weights["bottom_blob_int8_scales"]
-        sums = integer_matmul(rows if dtype == "int8" else to_int8(rows, scale), matrix)
+        sums = matmul(
+            rows if dtype == "int8" else to_int8(rows, scale), matrix, None, "input", integer=True
+        )
         y = dequantized(sums, descale(scale, weights["weight_data_int8_scales"]), bias)
     else:
-        y = matmul(rows, matrix, bias)
-        if x.arithmetic.staging not in (None, x.arithmetic.format) and not _is_batch(p, x.shape):
-            y = y.loosened(limit=_partial_stores(x, weights["weight_data"]))
+        y = matmul(rows, matrix, bias, "input")
     return activated(y if _is_batch(p, x.shape) else y[0], p)
 
 
-def _quantize(case: Case) -> Case:
-    if case.params.int8_scale_term:
-        return case
-    matrix, scales = quantized_rows(case.weights["weight_data"])
-    weights = {
-        **case.weights,
+def _quantize(p: Params, inputs: Sequence[Array], weights: Mapping[str, Array]) -> dict[str, Any]:
+    if p.int8_scale_term:
+        return {}
+    matrix, scales = quantized_rows(weights["weight_data"])
+    quantized = {
         "weight_data": matrix,
         "weight_data_int8_scales": scales,
-        "bottom_blob_int8_scales": row_scales(case.inputs[0].reshape(1, -1)),
+        "bottom_blob_int8_scales": row_scales(inputs[0].reshape(1, -1)),
     }
-    return case.replace(int8_scale_term=1, weights=weights)
-
-
-def _probe(case: Case) -> Probe | None:
-    """An int32 sum is exact on any data, and needs none."""
-    return None if case.params.int8_scale_term else weighted_sum_probe(case, ("input",))
+    return {"int8_scale_term": 1, "weights": {**weights, **quantized}}
 
 
 LAYERS = (
@@ -115,9 +99,10 @@ LAYERS = (
         typed=True,
         dtypes=lambda p: ("float32", "int8") if p.int8_scale_term else ("float32",),
         output_dtype=lambda p, dtype: "float32",
-        place=lambda p, placement: in_float32(p, placement) if p.int8_scale_term else placement,
+        place=lambda p, placement: (
+            summing_integers(p, placement) if p.int8_scale_term else placement
+        ),
         quantize=_quantize,
-        probe=_probe,
         samples=(
             sample((16, 3, 5), num_output=32, bias_term=1),
             sample((1,), num_output=1),

@@ -5,19 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded
 from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, flag, sample
-from workbench.layers.sums import matmul
 from workbench.numerics.arrays import Array
-from workbench.numerics.formats import FLOAT32, Format
+from workbench.numerics.formats import FLOAT16
+from workbench.programs.graph import (
+    Node,
+    apply,
+    coefficient,
+    either,
+    matmul,
+    reduce,
+    select,
+)
 
 NEAREST, BILINEAR, BICUBIC = 1, 2, 3
 _CUBIC_A = -0.75
 # For each number of taps. A coordinate that is off by e moves a result by up to e * _SLOPE * |x|.
 _SLOPE = {2: 2.0, 4: 3.0}
-# The coefficients' own error, summed over the taps, in roundoffs: (usual, worst). It is absolute,
-# since the cubic's terms reach 15 before they cancel.
-_COEFFICIENT_ERROR = {2: (1, 4), 4: (16, 64)}
+# The coefficients' own error is that of a number of this size: the cubic's terms reach 15 before
+# they cancel.
+_COEFFICIENTS = {2: 2.0, 4: 30.0}
 
 
 @dataclass(frozen=True)
@@ -84,35 +91,32 @@ def _shapes(p: Params, shapes: Shapes) -> Shapes:
     return [(shapes[0][0], *lengths[len(shapes[0]) == 2 :])]
 
 
-def _coordinate_error(resize: Resize, format: Format) -> Array:
-    """The step is rounded, and then a product and a sum. Where all of them fit, nothing is lost."""
+def _reach(resize: Resize) -> Array:
+    """Each coordinate is off by a rounding of this: the step's, a product's and a sum's together.
+
+    A step that is a small power of two gives exact coordinates in every format.
+    """
     index = np.arange(resize.outputs)
     reach = (index + (0.5 if resize.start else 0)) * resize.step
     held = (np.full(resize.outputs, resize.step), index + 0.5, reach, reach - 0.5)
-    exact = np.all([format.round(values) == values for values in held], axis=0)
-    return np.where(exact, 0, 3 * format.roundoff * (reach + abs(resize.start)))
+    exact = np.all([FLOAT16.round(values) == values for values in held], axis=0)
+    return np.where(exact, 0, 3 * (reach + abs(resize.start)))[:, None]
 
 
-def _nearest(x: Bounded, resize: Resize) -> Bounded:
+def _nearest(x: Node, resize: Resize) -> Node:
     """Within its error of an edge between two inputs, a coordinate may pick either."""
-    coordinates = np.arange(resize.outputs, dtype=np.float32) * np.float32(resize.step)
-
-    def read(shift: Array | float) -> Bounded:
-        return x[np.clip(np.floor(coordinates + shift).astype(int), 0, x.shape[0] - 1)]
-
-    def spread(error: Array, bound: str) -> Array:
-        widest, reach = np.zeros(()), int(np.ceil(error.max()))
-        for shift in range(-reach, reach + 1):
-            other = read(np.clip(shift, -error, error))
-            gap = np.where(other.value == y.value, 0, np.abs(other.value - y.value))
-            widest = np.maximum(widest, gap + getattr(other, bound) - getattr(y, bound))
-        return widest
-
-    y = read(0.0)
-    if x.arithmetic.mode != "bounds":
+    places = np.arange(resize.outputs, dtype=np.float32)[:, None] * np.float32(resize.step)
+    below, last = np.floor(places[:, 0]).astype(int), x.shape[0] - 1
+    y, reach = x[np.clip(below, 0, last)], _reach(resize)
+    if not reach.any():
         return y
-    usual, worst = (_coordinate_error(resize, f) for f in (FLOAT32, x.arithmetic.format))
-    return y.loosened(spread(usual, "budget"), spread(2 * worst, "limit")) if worst.any() else y
+    # Only the doubt matters here, so the coordinate is taken from the edge below it.
+    past = coefficient(0 * places).via(reach, stored=False)
+    before, after = (x[np.clip(below + step, 0, last)] for step in (-1, 1))
+    fraction = places - np.floor(places)
+    is_early = apply("the coordinate", lambda moved: moved + fraction < 0, past)
+    is_late = apply("the coordinate", lambda moved: moved + fraction >= 1, past)
+    return either(y, select(is_early, before, select(is_late, after, y)))
 
 
 def _filter(distance: Array, taps: int) -> Array:
@@ -122,41 +126,28 @@ def _filter(distance: Array, taps: int) -> Array:
     return np.where(distance <= 1, near, _CUBIC_A * np.polyval([1, -5, 8, -4], distance))
 
 
-def _filtered(x: Bounded, resize: Resize) -> Bounded:
+def _filtered(x: Node, resize: Resize) -> Node:
     taps, last = resize.taps, x.shape[0] - 1
     coordinates = np.arange(resize.outputs) * resize.step + resize.start
     below = np.floor(coordinates).astype(int)
     index = below[:, None] + np.arange(1 - taps // 2, 1 + taps // 2)
-    weights = x.coefficient(_filter(np.abs(index - coordinates[:, None]), taps)[:, None]).staged()
-    y = matmul(weights, x[np.clip(index, 0, last)])[:, 0]
-    if x.arithmetic.mode != "bounds":
-        return y
-    from scipy.ndimage import maximum_filter1d
-
-    # Coordinates are usually float32 at every precision, but may be as narrow as the arithmetic.
-    format = x.arithmetic.format
-    usual, worst = (_coordinate_error(resize, f)[:, None] for f in (FLOAT32, format))
+    weights = coefficient(_filter(np.abs(index - coordinates[:, None]), taps)[:, None])
+    y = matmul(weights, x[np.clip(index, 0, last)], term="tap")[:, 0]
     # At an edge, or a whole coordinate, a kernel may weigh a further input by about zero.
-    size = np.nan_to_num(np.abs(x.value) + x.limit, nan=np.inf, posinf=np.inf)
-    span = 2 * (taps - 1 + int(np.ceil(2 * worst.max()))) + 1
-    nearby = maximum_filter1d(size, span, axis=0, mode="nearest")[np.clip(below, 0, last)]
-    own_usual, own_worst = _COEFFICIENT_ERROR[taps]
-    return y.loosened(
-        nearby * (_SLOPE[taps] * usual + own_usual * FLOAT32.roundoff),
-        nearby * (_SLOPE[taps] * 2 * worst + own_worst * format.roundoff),
-    )
+    around = abs(x)[np.clip(below[:, None] + np.arange(1 - taps, taps + 1), 0, last)]
+    nearby = reduce("max", around, {1: "tap"})[:, 0]
+    sizes = _SLOPE[taps] * _reach(resize) + _COEFFICIENTS[taps]
+    return y.via(nearby * coefficient(sizes), stored=False)
 
 
-def _reference(p: Params, x: Bounded, *like: Bounded) -> Bounded:
+def _reference(p: Params, x: Node, *like: Node) -> Node:
     shapes = [each.shape for each in (x, *like)]
     x = x.reshape(x.shape[0], *(1, 1, *x.shape[1:])[-2:])
     # Each turn resizes the last axis and moves it to the front: w, and then h.
-    for turn, resize in enumerate(reversed(resizes(p, shapes))):
+    for resize in reversed(resizes(p, shapes)):
         rows = x.transpose(2, 0, 1).reshape(x.shape[2], -1)
         rows = (_nearest if resize.taps == 1 else _filtered)(rows, resize)
         x = rows.reshape(resize.outputs, *x.shape[:2])
-        if turn == 0 and resize.taps > 1:
-            x = x.staged()
     return x.transpose(2, 0, 1).reshape(*_shapes(p, shapes)[0])
 
 

@@ -3,9 +3,14 @@
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded, apply
 from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, sample
-from workbench.layers.sums import total
+from workbench.programs.graph import (
+    Node,
+    apply,
+    coefficient,
+    constant,
+    reduce,
+)
 
 ACROSS_CHANNELS, WITHIN_CHANNEL = 0, 1
 
@@ -17,16 +22,16 @@ def _shapes(p: Params, shapes: Shapes) -> Shapes:
     return [shapes[0]]
 
 
-def _reference(p: Params, x: Bounded) -> Bounded:
+def _reference(p: Params, x: Node) -> Node:
     reach = (p.local_size // 2, (p.local_size - 1) // 2)  # an even window leans backwards
     across = p.region_type == ACROSS_CHANNELS
     widths = [reach, (0, 0), (0, 0)] if across else [(0, 0), reach, reach]
     box = [before + 1 + after for before, after in widths]
-    squares = (x * x).staged().pad(widths)
+    squares = (x * x).pad(widths)
     near = squares.move(lambda array: np.lib.stride_tricks.sliding_window_view(array, box))
-    sums = total(near, (3, 4, 5)).reshape(*x.shape)
-    base = sums * (x.constant(p.alpha) / x.coefficient(np.prod(box))) + p.bias
-    return x * apply(lambda v, e: np.maximum(v, 0) ** e, base, -p.beta, ulps=16, cheap=True)
+    sums = reduce("sum", near, {3: "tap c", 4: "tap h", 5: "tap w"}).reshape(*x.shape)
+    base = sums * (constant(p.alpha) / coefficient(np.prod(box))) + p.bias
+    return x * apply("pow", np.power, base, -p.beta, ulps=16, fast=0)
 
 
 LAYERS = (

@@ -6,12 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.random import Generator
-
 from workbench.errors import require
-from workbench.layers.bounded import Bounded, apply
-from workbench.layers.probes import Probe, distinct, units
 from workbench.layers.record import (
     Layer,
     Param,
@@ -24,12 +19,12 @@ from workbench.layers.record import (
     per_channel,
     sample,
 )
-from workbench.layers.sums import mean
-from workbench.numerics.arrays import Array, Shape
-from workbench.testcases.case import Case
-
-_SHARES = 32  # one term more or less changes the variance of this many by several bfloat16 ulps
-_MOST_PROBES = 64
+from workbench.numerics.arrays import Shape
+from workbench.programs.graph import (
+    Node,
+    apply,
+    mean,
+)
 
 
 @dataclass(frozen=True)
@@ -100,68 +95,32 @@ def _weights(form: Form, p: Params) -> dict[str, Weight]:
     return dict.fromkeys(names, Weight((p[form.size_param],)))
 
 
-def _standardised(rows: Bounded, eps: float, centred: bool) -> Bounded:
+def _standardised(x: Node, eps: float, centred: bool) -> Node:
     """By a two-pass variance, whose allowance has no room for the cancellation of a one-pass one."""
-    arithmetic = rows.arithmetic
+    along = {1: "index in the group"}
     if centred:
-        centre = mean(rows, 1).staged()
-        rows = (rows - centre).staged()
-    variance = mean((rows * rows).staged(), 1).staged()
-    # However wrong a sum of squares is, it is not negative. Only a flushed eps leaves less than eps.
-    smallest = (arithmetic.staging or arithmetic.format).smallest_normal
-    least = eps / 2 if eps >= smallest else 0.0
-    gain = apply(lambda v: np.maximum(v, least) ** -0.5, variance + eps, ulps=4, cheap=True)
-    if centred:
-        # x * gain - mean * gain is as usual as (x - mean) * gain, and rounds both products.
-        shift = Bounded(centre.value, arithmetic).staged() * 1.0
-        rows = rows.loosened(2 * arithmetic.format.roundoff * abs(centre.value), 2 * shift.limit)
-    return rows * gain.staged()
+        centre = mean(x, along)
+        x = (x - centre).via(centre)  # x * gain - mean * gain is as usual, and rounds both products
+    variance = mean(x * x, along)
+    return x * apply("rsqrt", lambda v: v**-0.5, variance + eps, ulps=4, fast=0)
 
 
 def _reference(
     form: Form,
     p: Params,
-    x: Bounded,
-    gamma_data: Bounded | None = None,
-    beta_data: Bounded | None = None,
-) -> Bounded:
+    x: Node,
+    gamma_data: Node | None = None,
+    beta_data: Node | None = None,
+) -> Node:
     groups = form.groups(p, x.shape)
     y = _standardised(x.reshape(-1, groups.size), p.eps, form.centred)
     if groups.per_channel:
         y = y.reshape(*x.shape)
     if gamma_data is not None:
-        y = y.staged() * (per_channel(gamma_data, y) if groups.per_channel else gamma_data)
+        y = y * (per_channel(gamma_data, y) if groups.per_channel else gamma_data)
     if beta_data is not None:
-        beta = beta_data.staged()  # it may be folded into a stored coefficient
-        y = y.staged() + (per_channel(beta, y) if groups.per_channel else beta)
+        y = y + (per_channel(beta_data, y) if groups.per_channel else beta_data)
     return y.reshape(*x.shape)
-
-
-def _probe(form: Form, case: Case) -> Probe:
-    shape = case.input_shapes[0]
-    size = form.groups(case.params, shape).size
-
-    def make(chosen: Array, rng: Generator, sign: int) -> Case:
-        # Alternate signs cancel, which leaves no small squares for a float16 sum to lose.
-        row = np.where(chosen, np.cumsum(chosen) % 2 * 8 - 4, 0).astype(np.float32)
-        x = units(rng, (math.prod(shape) // size, 1)) * row + 0
-        weights = {
-            name: units(rng, array.shape) * (name == "gamma_data") + 0
-            for name, array in case.weights.items()
-        }
-        return case.holding([x.reshape(shape)], weights)
-
-    def uneven(row: Array) -> Case:
-        """Each group has its own spread, and each gamma and beta its own value."""
-        rng, scales = np.random.default_rng(0), 2 ** (np.arange(math.prod(shape) // size) % 3)
-        weights = {name: distinct(rng, array.shape) / 4 for name, array in case.weights.items()}
-        return case.holding([np.outer(scales, row).astype(np.float32).reshape(shape)], weights)
-
-    # Two terms leave the limit tight in float16. Half of them give a mean as large as the spread.
-    index = np.arange(size)
-    extras = [uneven(4.0 * (index == 0) - 4.0 * (index == size - 1)), uneven(index % 2 * 0.5)]
-    width = max(_SHARES, size // _MOST_PROBES)
-    return Probe((size,), ("index in the group",), make, width, is_divisor=True, extras=extras)
 
 
 def _layer(name: str, sizes: tuple[Param, ...], *samples: Sample) -> Layer:
@@ -173,7 +132,6 @@ def _layer(name: str, sizes: tuple[Param, ...], *samples: Sample) -> Layer:
         shapes=_shapes,
         weights=partial(_weights, form),
         reference=partial(_reference, form),
-        probe=partial(_probe, form),
         in_place=True,
         samples=samples,
     )

@@ -1,18 +1,14 @@
 """Pooling: the maximum or the mean of a box, for windows, adaptive boxes and whole channels."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded, joined
-from workbench.layers.probes import Contest, Probe, contest, input_sum_probe
 from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, flag, sample
-from workbench.layers.sums import divided, largest, total
 from workbench.layers.windows import Window, axes_of, check_fit, pads, split_padding
 from workbench.numerics.arrays import Array, Shape
-from workbench.testcases.case import Case
+from workbench.programs.graph import Node, coefficient, constant, joined, reduce
 
 MAX, AVERAGE = 0, 1
 FULL, VALID, SAME_UPPER, SAME_LOWER = range(4)
@@ -80,9 +76,9 @@ def _shapes(p: Params, shapes: Shapes) -> Shapes:
     return [shapes[0][:1] if p.global_pooling else (shapes[0][0], *lengths)]
 
 
-def _reference(p: Params, x: Bounded) -> Bounded:
+def _reference(p: Params, x: Node) -> Node:
     shape = _shapes(p, [x.shape])[0]
-    outside = Bounded(np.array(-np.inf if p.pooling_type == MAX else 0.0), x.arithmetic)
+    outside = constant(-np.inf if p.pooling_type == MAX else 0.0)
     all_boxes, count = _boxes(p, x.shape), np.ones(())
     # Each spatial axis becomes two: the output, and the place in its box.
     for done, boxes in enumerate(all_boxes):
@@ -103,21 +99,12 @@ def _reference(p: Params, x: Bounded) -> Bounded:
 
         x = joined(gather, x, outside)
         count = np.multiply.outer(count, boxes.count[:, None])
-    within = tuple(range(2, 2 * len(all_boxes) + 1, 2))
-    y = largest(x, within) if p.pooling_type == MAX else divided(total(x, within), count)
+    name = "input" if p.global_pooling else "tap"
+    taps = {2 + 2 * i: f"{name} {axis}" for i, axis in enumerate(axes_of(p))}
+    if p.pooling_type == MAX:
+        return reduce("max", x, taps).reshape(*shape)
+    y = reduce("sum", x, taps, running=True) / coefficient(count)
     return y.reshape(*shape)
-
-
-def _probe(case: Case) -> Probe | Contest:
-    axes = axes_of(case.params)
-    if case.params.pooling_type == MAX:
-        # Among many small windows, each tap wins somewhere on ordinary data.
-        window = math.prod(
-            int((b.stop - b.start).max()) for b in _boxes(case.params, case.input_shapes[0])
-        )
-        are_few = math.prod(case.output_shapes[0]) < 16 * window or case.params.global_pooling
-        return contest(case, range(1, len(axes) + 1), 1, are_few)
-    return input_sum_probe(case, range(1, len(axes) + 1), [f"input {axis}" for axis in axes])
 
 
 _PARAMS = (
@@ -151,7 +138,6 @@ LAYERS = (
         params=_PARAMS,
         shapes=_shapes,
         reference=_reference,
-        probe=_probe,
         samples=(
             sample((16, 9, 7), pooling_type=1, kernel_w=3, stride_w=2, pad_left=1),
             sample((1, 1, 1), kernel_w=1),
@@ -172,7 +158,6 @@ LAYERS = (
         params=_PARAMS + _DEPTH,
         shapes=_shapes,
         reference=_reference,
-        probe=_probe,
         samples=(
             sample((16, 5, 6, 7), pooling_type=1, kernel_w=3, stride_w=2, pad_left=1),
             sample((1, 1, 1, 1), kernel_w=1),

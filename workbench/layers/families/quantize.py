@@ -1,9 +1,8 @@
 """From floats to int8, and from int32 sums to either."""
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded
 from workbench.layers.functions import activated, activation_params, check_activation
-from workbench.layers.quantization import dequantized, in_float32, scale_weight, to_int8
+from workbench.layers.quantization import dequantized, scale_weight, summing_integers, to_int8
 from workbench.layers.record import (
     Layer,
     Param,
@@ -13,6 +12,9 @@ from workbench.layers.record import (
     per_channel,
     same_shape,
     sample,
+)
+from workbench.programs.graph import (
+    Node,
 )
 
 # These spread the generators' values over the range of int8, and saturate some.
@@ -38,20 +40,18 @@ def _bias(p: Params) -> dict[str, Weight]:
     return {"bias_data": Weight((p.bias_data_size,), narrowed=False)} if p.bias_data_size else {}
 
 
-def _dequantize(
-    p: Params, x: Bounded, scale_data: Bounded, bias_data: Bounded | None = None
-) -> Bounded:
+def _dequantize(p: Params, x: Node, scale_data: Node, bias_data: Node | None = None) -> Node:
     bias = None if bias_data is None else per_channel(bias_data, x)
     return dequantized(x, per_channel(scale_data, x), bias)
 
 
 def _requantize(
     p: Params,
-    x: Bounded,
-    scale_in_data: Bounded,
-    scale_out_data: Bounded,
-    bias_data: Bounded | None = None,
-) -> Bounded:
+    x: Node,
+    scale_in_data: Node,
+    scale_out_data: Node,
+    bias_data: Node | None = None,
+) -> Node:
     y = activated(_dequantize(p, x, scale_in_data, bias_data), p)
     return to_int8(y, per_channel(scale_out_data, x))
 
@@ -63,8 +63,7 @@ LAYERS = (
         shapes=_shapes,
         weights=lambda p: {"scale_data": scale_weight(p.scale_data_size, *_TO_INT8)},
         output_dtype=lambda p, dtype: "int8",
-        # A GPU may hold the scales in its storage format.
-        reference=lambda p, x, scale_data: to_int8(x, per_channel(scale_data.staged(), x)),
+        reference=lambda p, x, scale_data: to_int8(x, per_channel(scale_data, x)),
         samples=(
             sample((16, 5, 7), scale_data_size=16),
             sample((33,)),
@@ -80,7 +79,7 @@ LAYERS = (
         weights=lambda p: {"scale_data": scale_weight(p.scale_data_size, *_FROM_INT32), **_bias(p)},
         dtypes=lambda p: ("int32",),
         output_dtype=lambda p, dtype: "float32",
-        place=in_float32,
+        place=summing_integers,
         reference=_dequantize,
         samples=(
             sample((16, 5, 7), scale_data_size=16, bias_data_size=16),

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded
 from workbench.layers.moves import REST, move, named_lengths, refuse, refuse_expressions
 from workbench.layers.record import (
     Layer,
@@ -21,6 +20,9 @@ from workbench.layers.record import (
     sample,
 )
 from workbench.numerics.arrays import Shape, axis_names
+from workbench.programs.graph import (
+    Node,
+)
 
 _IDS = {"w": 0, "h": 1, "d": 11, "c": 2}
 _SQUEEZE_FLAGS = {f"squeeze_{name}": id for name, id in _IDS.items()}
@@ -106,7 +108,7 @@ def tiled_shape(p: Params, shape: Shape) -> tuple[Shape, Shape]:
     return tuple(lengths[name] for name in axis_names(rank)), (1, 1, 1, *p.repeats)[-rank:]
 
 
-def _tile(p: Params, x: Bounded) -> Bounded:
+def _tile(p: Params, x: Node) -> Node:
     shape, repeats = tiled_shape(p, x.shape)
     return x.reshape(*shape).move(lambda array: np.tile(array, repeats))
 
@@ -117,7 +119,7 @@ def _shuffle_shapes(p: Params, shapes: Shapes) -> Shapes:
     return shapes
 
 
-def _shuffle_channel(p: Params, x: Bounded) -> Bounded:
+def _shuffle_channel(p: Params, x: Node) -> Node:
     grid = (-1, p.group) if p.reverse else (p.group, -1)
     return x[np.arange(x.shape[0]).reshape(grid).T.ravel()]
 
@@ -129,7 +131,7 @@ def _pixel_shuffle_shapes(p: Params, shapes: Shapes) -> Shapes:
     return [(c // factor**2, h * factor, w * factor)]
 
 
-def _pixel_shuffle(p: Params, x: Bounded) -> Bounded:
+def _pixel_shuffle(p: Params, x: Node) -> Node:
     (_, h, w), factor = x.shape, p.upscale_factor
     if p.mode:
         pixels = x.reshape(factor, factor, -1, h, w).transpose(2, 3, 0, 4, 1)

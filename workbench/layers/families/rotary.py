@@ -3,8 +3,11 @@
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded, joined
 from workbench.layers.record import Layer, Params, Shapes, check_rank, flag, sample
+from workbench.programs.graph import (
+    Node,
+    joined,
+)
 
 
 def _shapes(p: Params, shapes: Shapes) -> Shapes:
@@ -21,7 +24,7 @@ def _shapes(p: Params, shapes: Shapes) -> Shapes:
     return [x]
 
 
-def _reference(p: Params, x: Bounded, cosines: Bounded, sines: Bounded) -> Bounded:
+def _reference(p: Params, x: Node, cosines: Node, sines: Node) -> Node:
     heads, rows, features = x.shape
     # The two members of each pair lie along `axis`. A half-width cache serves both.
     axis, split = (-1, (features // 2, -1)) if p.interleaved else (-2, (-1, features // 2))
@@ -30,7 +33,7 @@ def _reference(p: Params, x: Bounded, cosines: Bounded, sines: Bounded) -> Bound
     turned = joined(
         lambda minus, plus: np.stack([minus.take(1, axis), plus.take(0, axis)], axis), -pairs, pairs
     )
-    return ((pairs * cosines).staged() + (turned * sines).staged()).reshape(*x.shape)
+    return (pairs * cosines + turned * sines).reshape(*x.shape)
 
 
 LAYERS = (

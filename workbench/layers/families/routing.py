@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import require
-from workbench.layers.bounded import Bounded, joined
 from workbench.layers.moves import REST, move, refuse
 from workbench.layers.record import (
     Layer,
@@ -23,7 +22,11 @@ from workbench.layers.record import (
 )
 from workbench.numerics.arrays import Shape, axis_names
 from workbench.options import PACKS
-from workbench.testcases.placement import Placement
+from workbench.programs.graph import (
+    Node,
+    joined,
+)
+from workbench.tensors.placement import Placement
 
 _SIZES = (Param("w", 0), Param("h", 1), Param("d", 11), Param("c", 2))
 _SHAPES = ((16, 5, 7), (13,), (24, 9), (12, 3, 2, 5), (3, 3, 3))
@@ -94,7 +97,7 @@ def _slice_shapes(p: Params, shapes: Shapes) -> Shapes:
     return [_resized(shape, p.axis % len(shape), n) for n in _slice_lengths(p, shape)]
 
 
-def _slice(p: Params, x: Bounded) -> list[Bounded]:
+def _slice(p: Params, x: Node) -> list[Node]:
     ends = itertools.accumulate(_slice_lengths(p, x.shape), initial=0)
     before = (slice(None),) * (p.axis % len(x.shape))
     return [x[(*before, slice(*span))] for span in itertools.pairwise(ends)]
@@ -110,8 +113,8 @@ def _place_packing(p: Params, placement: Placement) -> Placement:
     (x,), (y,) = placement.inputs, placement.outputs
     pack = p.out_elempack if p.use_padding or y.channels % p.out_elempack == 0 else x.pack
     dtype = y.dtype
-    if placement.precision == "fp16p":
-        dtype = "float16" if pack >= 4 else "float32"
+    if placement.precision.packed_only:
+        dtype = placement.precision.format_at(pack).name
     return replace(placement, outputs=(replace(y, pack=pack, dtype=dtype),))
 
 

@@ -41,7 +41,10 @@ class NcnnModel(Graph):
             shapes.update(zip(node.outputs, made, strict=True))
         return shapes
 
-    def param_text(self, keep: Collection[str] = ()) -> str:
+    def weight_bytes(self) -> bytes:
+        return self.data
+
+    def text(self, keep: Collection[str] = ()) -> str:
         """The .param in which the layers named in `keep` run in fp32."""
         taken = {name for line in self.lines for name in (line.name, *line.tops)}
         wide: set[str] = set()
@@ -69,7 +72,7 @@ class NcnnModel(Graph):
 
     def save(self, path: Path, keep: Collection[str]) -> None:
         write_file(path.with_suffix(".bin"), self.data)
-        write_file(path, self.param_text(keep).encode())
+        write_file(path, self.text(keep).encode())
 
 
 def read_ncnn(

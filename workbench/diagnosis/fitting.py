@@ -1,0 +1,118 @@
+"""Fit an error to each mutant's change. A fit sees a slip that noise hides in every single element."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from workbench.numerics.arrays import Array, error_of
+from workbench.numerics.precision import Precision
+from workbench.programs.errors import Level
+from workbench.programs.mutants import Mutant
+from workbench.reports.report import Finding
+from workbench.testcases.oracle import Oracle
+
+_SHARE = 0.95  # of the elements must agree with a mutant
+_BETTER = 3  # times nearer to the mutant than to the reference
+_STEPS = 4
+_ALIKE = 100  # the factor by which an error that lives on rounding may differ from its mutant's
+
+
+@dataclass(frozen=True)
+class Fit:
+    mutant: Mutant
+    amount: float
+    miss: float  # what is left of the error, in slacks
+
+    @property
+    def finding(self) -> Finding:
+        mutant = self.mutant
+        slip = mutant.says(self.amount) if mutant.says else mutant.slip
+        return Finding(mutant.kind or "mismatch", f"{slip}. {mutant.advice}".strip())
+
+
+@dataclass(frozen=True, eq=False)
+class Fitter:
+    """`actual` and `bad` cover all the outputs, end to end."""
+
+    oracle: Oracle
+    precision: Precision
+    actual: Array
+    bad: Array
+
+    @cached_property
+    def slack(self) -> Array:
+        """How far a kernel with a slip may be from its mutant, whose own noise is not known."""
+        budget = self.oracle.allowance(self.precision, Level.USUAL).bound
+        known = np.isfinite(budget)
+        typical = np.median(budget[known]) if known.any() else 0
+        return 2 * np.maximum(budget, typical) + np.finfo(np.float32).tiny
+
+    def best(self, suspects: Iterable[Mutant]) -> Fit | None:
+        """Of slips that fit about as well, the first."""
+        with np.errstate(all="ignore"):
+            fits = [fit for each in suspects if not each.is_rough and (fit := self._fit(each))]
+        least = min((fit.miss for fit in fits), default=0)
+        return next((fit for fit in fits if fit.miss <= 1.5 * least + 0.05), None)
+
+    def alike(self, suspects: Iterable[Mutant]) -> Fit | None:
+        """A slip that lives on rounding or overflow: it is wrong in the same places, by about as much."""
+        error = np.abs(self.oracle.error(self.actual))
+        for mutant in (each for each in suspects if each.is_rough):
+            theirs = np.abs(self.oracle.error(self.oracle.mutated(mutant)))
+            wrong = theirs > 2 * self.slack
+            both = wrong & self.bad
+            if both.sum() >= max(wrong.sum() / 2, self.bad.sum() / 4, 1):
+                ours, its = np.median(error[both]), np.median(theirs[both])
+                if ours == its or its / _ALIKE < ours < its * _ALIKE or mutant.is_erratic:
+                    return Fit(mutant, 1, 0)
+        return None
+
+    def matches(self, candidate: Array, among: Array | None = None) -> float | None:
+        """What the candidate leaves of the error, if it agrees where the reference does not."""
+        expected, bad = self.oracle.expected, self.bad
+        change = np.nan_to_num(np.abs(candidate - expected), nan=0, posinf=0)
+        format = max(filter(None, self.oracle.formats), key=lambda f: f.epsilon, default=None)
+        misses = error_of(candidate, self.actual)
+        shares = misses / (self.slack + change * max(4 * format.epsilon if format else 0, 1e-3))
+        agrees = ~(shares > 1)
+        if agrees[bad].mean() < _SHARE or agrees[... if among is None else among].mean() < _SHARE:
+            return None
+        if not _BETTER * np.median(misses[bad]) < np.median(error_of(expected, self.actual)[bad]):
+            return None
+        return float(np.sqrt(np.mean(np.fmin(shares, 2) ** 2)))
+
+    def by_channel(self) -> Array:
+        """The reference with the gain and the offset that suit each channel best."""
+        parts = []
+        pairs = zip(*map(self.oracle.split, (self.oracle.expected, self.actual)), strict=True)
+        for expected, actual in pairs:
+            x, y = (each.reshape(len(each), -1) for each in (expected, actual))
+            centred = x - x.mean(1, keepdims=True)
+            gain = np.nan_to_num((centred * y).sum(1) / (centred * centred).sum(1))
+            parts.append(y.mean(1, keepdims=True) + gain[:, None] * centred)
+        return np.concatenate(parts, axis=None)
+
+    def _fit(self, mutant: Mutant) -> Fit | None:
+        amount, candidate = 1.0, self.oracle.mutated(mutant)
+        miss = self.matches(candidate)
+        if miss is None and mutant.says and self.bad.sum() > 2:
+            amount, candidate = self._refined(mutant, candidate)
+            miss = self.matches(candidate) if mutant.is_likely(amount) else None
+        return None if miss is None else Fit(mutant, amount, miss)
+
+    def _refined(self, mutant: Mutant, candidate: Array) -> tuple[float, Array]:
+        """The amount that fits best, by secants from none and a whole one."""
+        (before, earlier), amount = (0.0, self.oracle.expected), 1.0
+        for step in range(_STEPS):
+            slope = (candidate - earlier) / (amount - before) / self.slack
+            rest = (self.actual - (candidate if step else earlier)) / self.slack
+            slope, rest = (np.where(np.isfinite(slope + rest), each, 0) for each in (slope, rest))
+            move = float(slope @ rest / (slope @ slope))
+            is_hopeless = not step and move * (slope @ rest) < rest @ rest / 4
+            if not np.isfinite(move) or is_hopeless or (step and abs(move) < 1e-6 * abs(amount)):
+                break
+            before, earlier, amount = amount, candidate, move + (amount if step else 0)
+            candidate = self.oracle.mutated(mutant, amount)
+        return amount, candidate

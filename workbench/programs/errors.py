@@ -1,0 +1,145 @@
+"""An array's rounding error, and the model of a kernel that says what each rounding adds to it."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from workbench.numerics import calibration
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import ARITHMETIC_FORMATS, FLOAT32, FORMATS, Format
+from workbench.numerics.precision import Precision
+
+_HUGE = 1e60  # beyond every format, while its fourth power is still a number
+
+
+class Level(Enum):
+    """How much of what a precision permits is counted."""
+
+    USUAL = "one pass, and sums in an ordinary order: the budget"
+    WORST = "any order, stores between passes, flushed subnormals and overflow: the limit"
+    SPILLING = "as WORST, and what is stored between passes may overflow too"
+    LEANING = "as WORST, less the part of a sum's error that averages out over the outputs"
+    EXACT_SUMS = "as WORST, for data on which no sum rounds"
+
+
+@dataclass(frozen=True)
+class Error:
+    """Both broadcast against the value. Variances add, so that depth does not blow them up.
+
+    An infinite bound means that the value may overflow, and NaN that it may be anything.
+    """
+
+    variance: Array
+    bound: Array
+
+    def __bool__(self) -> bool:
+        return self is not EXACT
+
+    def __add__(self, other: "Error") -> "Error":
+        if not (self and other):
+            return self or other
+        return Error(self.variance + other.variance, self.bound + other.bound)
+
+    def unless(self, is_exact: Array) -> "Error":
+        return Error(np.where(is_exact, 0, self.variance), np.where(is_exact, 0, self.bound))
+
+    def tightened(self) -> "Error":
+        """Bounds add up as if every error were at its largest, which many never are at once."""
+        if not self:
+            return self
+        tight = np.fmin(calibration.SIGMAS * np.sqrt(self.variance), _HUGE)
+        bound = np.where(self.bound < np.inf, np.minimum(self.bound, tight), self.bound)
+        return Error(np.fmin(self.variance, bound * bound), bound)
+
+
+EXACT = Error(np.zeros(()), np.zeros(()))
+
+
+def within(bound: Any) -> Error:
+    """An error that is anywhere up to this size."""
+    return Error(bound * bound / 3, bound)
+
+
+@dataclass(frozen=True)
+class Model:
+    precision: Precision
+    level: Level
+    is_wide: bool = False  # for what is folded in float32
+
+    @property
+    def is_usual(self) -> bool:
+        return self.level is Level.USUAL
+
+    @property
+    def arithmetic(self) -> Format:
+        return FLOAT32 if self.is_wide else self.precision.arithmetic
+
+    @property
+    def accumulator(self) -> Format:
+        return FORMATS[self.precision.accumulator]
+
+    @property
+    def operands(self) -> Format | None:
+        return ARITHMETIC_FORMATS.get(self.precision.operands or "")
+
+    @property
+    def intermediates(self) -> Format:
+        return FORMATS.get(self.precision.intermediates or "", self.precision.format)
+
+    @property
+    def staging(self) -> Format | None:
+        """The format of a store between passes, if that is counted and loses anything."""
+        loses = self.intermediates.epsilon > self.arithmetic.epsilon
+        return self.intermediates if loses and not (self.is_usual or self.is_wide) else None
+
+    @property
+    def ulps(self) -> float:
+        """What one rounding costs."""
+        return 1.0 if self.precision.rounding == "truncate" else 0.5
+
+    def narrowed(self, value: Array, error: Error, format: Format, overflows: bool = True) -> Error:
+        """After a store. A value that is certain and fits stays exact."""
+        with_store = self.rounded(value, error, format, self.ulps, overflows)
+        certain = error.bound == 0
+        if not certain.any():
+            return with_store
+        fits = certain & (format.round(value) == value)
+        return EXACT if fits.all() else with_store.unless(fits)
+
+    def rounded(
+        self, value: Array, error: Error, format: Format, ulps: float, overflows: bool = True
+    ) -> Error:
+        """After an operation that is off by `ulps`. Zero and infinity stay as they are."""
+        size = np.abs(value)
+        reach = size + error.bound
+        own = np.where((reach > 0) & (size < np.inf), ulps * format.ulp(reach), 0)
+        if overflows and not self.is_usual and not size.max() <= format.largest / 2:
+            may_overflow = np.fmin(reach, 2 * size) > format.largest
+            own = np.where(may_overflow & (size < np.inf), np.inf, own)
+        return error + within(own)
+
+    def flushed(self, value: Array, error: Error, format: Format) -> Error:
+        """A device may turn a subnormal into zero."""
+        if self.is_usual and not format.flushes(self.precision.rounding):
+            return error
+        size = np.abs(value)
+        is_tiny = (size - error.bound < format.smallest_normal) & (size + error.bound > 0)
+        if not is_tiny.any():
+            return error
+        lost = is_tiny * np.fmin(size + error.bound, format.smallest_normal)
+        return error + Error(lost * lost, lost)
+
+    def computed(self, value: Array, error: Error, flushes: bool = True) -> Error:
+        """After one addition or multiplication, and any store of its result."""
+        if self.is_usual:
+            return self.narrowed(value, error, self.arithmetic)
+        error = self.rounded(value, error, self.arithmetic, calibration.ROUNDINGS / 2)
+        return self.staged(value, error, flushes)
+
+    def staged(self, value: Array, error: Error, flushes: bool = True) -> Error:
+        if self.staging:
+            error = self.narrowed(value, error, self.staging, self.level is Level.SPILLING)
+        format = self.staging or self.arithmetic
+        return self.flushed(value, error, format) if flushes else error

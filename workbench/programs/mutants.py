@@ -1,0 +1,322 @@
+"""Mutants: the program with one likely slip in it. They choose the data, and name a fault's cause."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from workbench.numerics.arrays import Array, axis_names
+from workbench.numerics.formats import FLOAT16, FLOAT32, Format
+from workbench.numerics.precision import Precision
+from workbench.programs.graph import Node, Program, is_sum, spread_terms, term_shape
+from workbench.programs.primitives import (
+    Add,
+    Constant,
+    Function,
+    Input,
+    Move,
+    Multiply,
+    Products,
+    Reduce,
+    Via,
+)
+from workbench.programs.values import Values, evaluate, value_of
+
+SLIGHT = 0.02  # the error of scale that a check should see
+_NEUTRAL = {"sum": 0.0, "max": -np.inf, "min": np.inf, "prod": 1.0}
+_TILES = (2, 4, 8, 16, 32, 64, 128, 256)
+_EXP_OVERFLOWS = 89
+_LOOP = "Check the bounds and the start of the loop over it."
+
+
+@dataclass(frozen=True, eq=False)
+class Mutant:
+    """`change` gives the node's wrong value. With `says`, the slip comes in any amount."""
+
+    node: Node
+    kind: str | None  # of the finding, or None if it only chooses data
+    slip: str
+    change: Callable[[Values], Array]
+    advice: str = ""
+    says: Callable[[float], str] | None = None
+    is_rough: bool = False  # it lives on rounding or overflow, so a kernel's error is only like it
+    is_erratic: bool = False  # and that error may be of any size
+    drops: bool = False  # it leaves out terms of its node
+    applies: Callable[[Precision], bool] = lambda precision: True
+    is_likely: Callable[[float], bool] = lambda amount: amount != 0  # may a fit end at this amount
+
+    def outputs(self, program: Program, values: Values, amount: float = 1.0) -> list[Array]:
+        with np.errstate(all="ignore"):
+            wrong = np.broadcast_to(self.change(values), self.node.shape)
+            if amount != 1:
+                wrong = values[self.node] + amount * (wrong - values[self.node])
+        later = {self.node: None}
+        for node in program.live:
+            if not later.keys().isdisjoint(node.operands):
+                later[node] = None
+        changed = evaluate(list(later)[1:], {}, _in_range, values | {self.node: wrong})
+        return [changed[node] for node in program.outputs]
+
+
+@lru_cache(maxsize=256)
+def mutants(program: Program) -> list[Mutant]:
+    """Those that a check tries to be able to see, from the outputs back."""
+    found = [_scaled(node, "the output") for node in dict.fromkeys(program.outputs)]
+    for node in reversed(program.live):
+        found += _of(node, program)
+    return found
+
+
+def suspects(program: Program) -> Iterator[Mutant]:
+    """Those and their variants, to fit to an error."""
+    yield from (each for each in mutants(program) if each.kind)
+    for node in program.live:
+        if isinstance(node.op, Reduce | Products):
+            shape = term_shape(node)
+            for axis, length in enumerate(shape):
+                index = np.indices(shape)[axis]
+                counts = {1, 2, 3, *(length % tile for tile in _TILES)} & {*range(1, length)}
+                yield from (without(node, index >= length - count) for count in sorted(counts))
+                yield from (without(node, index == 0) for _ in range(length > 1 and len(shape) > 1))
+        elif isinstance(node.op, Input):
+            for axis in np.flatnonzero(np.array(node.shape) > 1):
+                yield from (_shifted(node, int(axis), step) for step in (1, -1))
+
+
+def _of(node: Node, program: Program) -> Iterator[Mutant]:
+    first, last = (*node.operands, node)[0], (node, *node.operands)[-1]
+    match node.op:
+        case Input() if node.size > 1:
+            yield _shifted(node, int(np.flatnonzero(np.array(node.shape) > 1)[-1]), 1)
+        case Reduce() | Products():
+            yield from _of_terms(node, program)
+        case Add(-1) if _is_a_maximum(last):
+            yield Mutant(
+                node,
+                "formula",
+                f"the maximum is not subtracted at {node.where}",
+                lambda values: values[first],
+                "exp overflows from 88.7 in float32, and from 11.1 in float16.",
+                is_rough=True,
+            )
+        case Add() if (term := _parameter(node)) and np.any(getattr(term.op, "value", True)):
+            yield missing(node, term)
+        case Multiply() if _parameter(node) and node not in program.outputs:
+            yield _scaled(node, f"the product at {node.where}")
+        case Function("maximum" | "minimum") if isinstance(last.op, Constant):
+            if abs(last.op.value) >= FLOAT32.largest:
+                return
+            slip = f"the clamp to {float(last.op.value):.4g} at {node.where} is missing"
+            yield Mutant(node, "formula", slip, lambda values: values[first])
+        case Function("guard"):
+            slip = f"the guard at {node.where} is missing"
+            advice = "A row in which every key is masked must give zeros."
+            yield Mutant(node, "formula", slip, lambda v: v[first], advice, is_rough=True)
+        case Function(name) if name not in ("select", "negative", "abs", "division"):
+            for low, high in ((-8, 8), (-np.inf, _EXP_OVERFLOWS), (-_EXP_OVERFLOWS, np.inf)):
+                edge = f"beyond ±{high}" if low == -high else f"past {min(low, high, key=abs)}"
+                slip = f"{name} at {node.where} is wrong {edge}"
+                yield Mutant(node, None, slip, partial(_only_within, node, low, high))
+            if not node.op.ulps:
+                slip = f"{name} at {node.where} takes the wrong side of an edge"
+                yield Mutant(node, None, slip, partial(_other_side, node))
+
+
+def _of_terms(node: Node, program: Program) -> Iterator[Mutant]:
+    count, x = math.prod(term_shape(node)), node.operands[0]
+    what = f"{_called(node)} at {node.where}"
+    for term in sorted({0, count // 2, count - 1}) if count > 1 else ():
+        yield without(node, np.arange(count) == term)
+    if len(node.operands) > 2:
+        yield missing(node, node.operands[2])
+    if is_sum(node) and node not in program.outputs:
+        yield _scaled(node, what)
+    if isinstance(node.op, Products):
+        if is_sum(node):
+            slip = f"{what} has float16 operands"
+            yield Mutant(node, None, slip, partial(_with_operands, node, FLOAT16), applies=_is_wide)
+    elif node.op.how == "sum":
+        if np.any(_as_padding(x, node, defaultdict(partial(np.ones, ())))):
+            yield Mutant(
+                node,
+                "term",
+                f"{what} counts padding",
+                lambda values: values[node] + _as_padding(x, node, values),
+                "Mask the elements past the end: an input of zero does not give a term of zero.",
+                lambda count: f"{what} counts {count:.0f} element(s) of padding",
+                is_likely=lambda count: count > 0 and _is_whole(count),
+            )
+        slip = f"{what} overflows float16"
+        yield Mutant(
+            node,
+            None,
+            slip,
+            lambda v: _ranged(v[node], FLOAT16),
+            applies=lambda p: p.accumulator != "float16",
+        )
+        if isinstance(x.op, Multiply) and x.operands[0] is x.operands[1]:
+            root = x.operands[0]
+            root = root.operands[0] if isinstance(root.op, Via) else root
+            if isinstance(root.op, Add) and root.operands[1].shape == node.shape:
+                yield _in_one_pass(node, root.operands[0])
+    elif node.op.how != "prod":
+        pick, start = (np.maximum, "−∞") if node.op.how == "max" else (np.minimum, "+∞")
+        advice = f"Start it from {start}, and pad with that too."
+        slip = f"{what} starts from zero"
+        yield Mutant(node, "formula", slip, lambda values: pick(values[node], 0), advice)
+
+
+def without(node: Node, terms: Array) -> Mutant:
+    """The node without the terms that this mask marks."""
+    shape, neutral = term_shape(node), _NEUTRAL[getattr(node.op, "how", "sum")]
+    places = np.argwhere(terms.reshape(shape))
+    ranges = zip(node.op.axes.values(), places.min(0), places.max(0), shape, strict=True)
+    parts = [
+        f"{name}={low}" if low == high else f"{name}={low} to {high}"
+        for name, low, high, length in ranges
+        if high - low + 1 < length
+    ]
+    subject = f"the term at {', '.join(parts)} is"
+    if any(" to " in part for part in parts):
+        subject = f"the terms at {', '.join(parts)} are"
+    where = f"{_called(node)} at {node.where}"
+
+    def change(values: Values) -> Array:
+        x, *others = (values[each] for each in node.operands)
+        return value_of(node, [np.where(spread_terms(node, terms), neutral, x), *others])
+
+    def says(amount: float) -> str:
+        how = {1: "dropped from", -1: "counted twice in"}.get(round(amount))
+        return f"{subject} {how or f'multiplied by {1 - round(amount)} in'} {where}"
+
+    amounts = says if neutral == 0 else None
+    return Mutant(node, "term", says(1), change, _LOOP, amounts, drops=True, is_likely=_is_whole)
+
+
+def _is_whole(amount: float) -> bool:
+    return round(amount) != 0 and abs(amount / round(amount) - 1) < 0.1
+
+
+def _is_wide(precision: Precision) -> bool:
+    return "float16" not in (precision.storage, precision.operands)
+
+
+def _called(node: Node) -> str:
+    names = {"max": "the maximum", "min": "the minimum", "prod": "the product"}
+    return names.get(getattr(node.op, "how", ""), "the sum")
+
+
+def _scaled(node: Node, what: str) -> Mutant:
+    def says(amount: float) -> str:
+        gain = 1 + amount * SLIGHT
+        digits = max(4, 2 - math.floor(math.log10(abs(gain - 1) or 1)))
+        return f"for {what}, actual ÷ expected is {gain:.{digits}g} throughout"
+
+    advice = "Check the constants, the divisor and any quantisation scale."
+    slip = f"{what} is {SLIGHT:.0%} too large"
+    return Mutant(node, "scale", slip, lambda values: values[node] * (1 + SLIGHT), advice, says)
+
+
+def missing(node: Node, term: Node) -> Mutant:
+    """An operand that is only added: a bias, or a constant such as eps."""
+    source = _source(term).op
+    is_constant = isinstance(source, Constant)
+    number = float(source.value.flat[0]) if is_constant else 0.0
+    name = f"the constant {number:.4g}" if is_constant else "the bias"
+    name += f" ({_name(source.key)})" if isinstance(source, Input) else ""
+
+    def change(values: Values) -> Array:
+        return value_of(
+            node, [np.zeros(x.shape) if x is term else values[x] for x in node.operands]
+        )
+
+    def says(amount: float) -> str:
+        slips = {1: "is missing", -1: "is added twice", 2: "has the wrong sign"}
+        other = f"is {number * (1 - amount):.2g}" if is_constant else f"is × {1 - amount:.3g}"
+        return f"{name} {slips.get(round(amount * 32) / 32, other)} at {node.where}"
+
+    return Mutant(node, "formula" if is_constant else "term", says(1), change, says=says)
+
+
+def _shifted(node: Node, axis: int, step: int) -> Mutant:
+    along = axis_names(len(node.shape))[axis] if isinstance(node.op.key, int) else f"axis {axis}"
+    slip = f"{_name(node.op.key)} is read one place too {'early' if step > 0 else 'late'} along {along}"
+    return Mutant(node, "layout", slip, lambda v: np.roll(v[node], step, axis), "Check the index.")
+
+
+def _in_one_pass(node: Node, x: Node) -> Mutant:
+    """For a sum of the squares of `x` less its mean. It loses at least one rounding of Σx²."""
+    return Mutant(
+        node,
+        "formula",
+        f"the variance at {node.where} is found in one pass",
+        lambda v: np.maximum(v[node] - FLOAT32.ulp(value_of(node, [v[x] ** 2])), 0),
+        "E[x²] − E[x]² cancels where the mean is large. Subtract the mean first.",
+        is_rough=True,
+        is_erratic=True,
+    )
+
+
+def _as_padding(x: Node, total: Node, values: Values) -> Any:
+    """What a term would be, had its input been zero."""
+    shape = (1,) * (len(total.shape) - len(x.shape)) + x.shape
+    if all(shape[axis] == 1 for axis in total.op.axes):  # the same for every term, as a mean is
+        return values[x]
+    if not isinstance(x.op, Add | Multiply | Function | Via):
+        return np.zeros(())
+    operands = x.operands[: 1 if isinstance(x.op, Via) else None]
+    return value_of(x, [_as_padding(each, total, values) for each in operands])
+
+
+def _name(key: int | str) -> str:
+    return key if isinstance(key, str) else f"input {key}"
+
+
+def _source(node: Node) -> Node:
+    return _source(node.operands[0]) if isinstance(node.op, Move) else node
+
+
+def _parameter(node: Node) -> Node | None:
+    """The operand that is a constant, or else the last one if it comes straight from an input."""
+    constants = [x for x in node.operands if isinstance(_source(x).op, Constant)]
+    is_input = isinstance(node.op, Add) and isinstance(_source(node.operands[1]).op, Input)
+    is_shared = is_input and node.operands[1].size < node.size
+    return constants[0] if constants else node.operands[1] if is_shared else None
+
+
+def _is_a_maximum(node: Node) -> bool:
+    """It is a maximum along axes, perhaps guarded."""
+    if isinstance(node.op, Reduce | Add | Multiply) or not node.operands:
+        return getattr(node.op, "how", "") == "max"
+    return _is_a_maximum(node.operands[0])
+
+
+def _only_within(node: Node, low: float, high: float, values: Values) -> Array:
+    x = values[node.operands[0]]
+    return np.where(np.isfinite(x) & ((x < low) | (x > high)), np.nan, values[node])
+
+
+def _other_side(node: Node, values: Values) -> Array:
+    x, *others = (values[each] for each in node.operands)
+    low, high = (value_of(node, [np.nextafter(x, end), *others]) for end in (-np.inf, np.inf))
+    return low + high - values[node]
+
+
+def _with_operands(node: Node, format: Format, values: Values) -> Array:
+    a, b, *start = (values[each] for each in node.operands)
+    return value_of(node, [format.round(a).astype(float), format.round(b).astype(float), *start])
+
+
+def _ranged(values: Array, format: Format) -> Array:
+    size = np.abs(values)
+    return np.where(size > format.largest, values * np.inf, values * (size >= format.smallest))
+
+
+def _in_range(node: Node, operands: Sequence[Any]) -> Array:
+    """A kernel's exp overflows and underflows where float32 does."""
+    value = value_of(node, operands)
+    return _ranged(value, FLOAT32) if getattr(node.op, "name", "") == "exp" else value

@@ -1,0 +1,107 @@
+"""What a node of a program can do. values.py, noise.py and mutants.py each have a table over these."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from workbench.numerics.arrays import Array, Shape
+
+primitive = dataclass(frozen=True, eq=False)
+
+
+@primitive
+class Input:
+    key: int | str  # an input's index or a weight's name
+
+
+@primitive
+class Constant:
+    value: Array
+
+
+@primitive
+class Move:
+    """Index, reshape, join, repeat or pad with zeros. It must work on arrays of any type."""
+
+    rearrange: Callable[..., Array]
+
+
+@primitive
+class Add:
+    sign: int = 1  # of the second operand
+
+
+@primitive
+class Multiply:
+    pass
+
+
+@primitive
+class Function:
+    """A function of each element. With no `ulps` it does not round, as a floor or a comparison."""
+
+    name: str
+    function: Callable[..., Array]
+    ulps: float = 0.0  # that OpenCL allows it
+    floor: float = 0.0  # usual formulas are no more accurate at a smaller result than at this one
+    fast: float | None = None  # the same for a fast form of it, if engines have one
+    positive: bool = False  # it is never negative
+
+
+@primitive
+class Reduce:
+    """Along `axes`, which are kept with length 1. Each has what its index is called."""
+
+    how: Literal["sum", "max", "min", "prod"]
+    axes: Mapping[int, str]
+    running: bool = False  # a kernel may keep a running mean, which rounds at every term
+
+
+@primitive
+class Products:
+    """Sums of products of two operands, which start from a third if there is one.
+
+    `function(a, b, start, product)` arranges them as matrices for `product(a, b, start)`.
+    """
+
+    function: Callable[..., Array]
+    axes: Mapping[int, str]  # those of the first operand that number the terms
+    integer: bool = False  # the sums are exact
+    dilations: Shape | None = None  # of a convolution that a Winograd transform can compute
+
+
+@primitive
+class Via:
+    """The first operand, which a kernel may reach through a rounded number as large as the second."""
+
+    stored: bool  # that number may go through storage too
+
+
+@primitive
+class Either:
+    """The first operand. The second is another usual formula for it."""
+
+
+@primitive
+class Given:
+    """Its operand, whose error has no effect on the result, as with the shift in a softmax."""
+
+
+@primitive
+class Folded:
+    """Its operand, which is worked out in float32 when the weights are loaded."""
+
+
+@primitive
+class Opaque:
+    """One of the results of a function that we cannot see into."""
+
+    function: Callable[..., list[Array]]
+    output: int
+    is_float: tuple[bool, ...]  # of each operand
+    inputs: int  # the other operands are weights
+
+
+Primitive = Any
+# Only the first operand of these has a say in the value.
+ANNOTATIONS = (Via, Either, Given, Folded)

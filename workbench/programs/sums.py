@@ -1,0 +1,156 @@
+"""The noise of a sum or a product of many terms."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from workbench.numerics import calibration
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import FLOAT32
+from workbench.programs.errors import EXACT, Error, Level, Model, within
+from workbench.programs.graph import Node, spread_terms, term_shape
+from workbench.programs.primitives import Products, Reduce
+from workbench.programs.values import Values, value_of
+
+_TILE_REACH = 7  # F(6,3) has tiles of 8
+_TRANSFORM_RANGE = 256  # how far a transformed value can exceed those that it came from
+
+
+def summed(
+    node: Node, y: Array, xs: Sequence[Array], errors: Sequence[Error], model: Model
+) -> Error:
+    """For a Reduce, `xs` is its terms. For Products, it is their factors and maybe a start."""
+    is_products, errors = isinstance(node.op, Products), list(errors)
+    if is_products and not node.op.integer and (format := model.operands):
+        errors[:2] = (model.narrowed(xs[i], errors[i], format) for i in (0, 1))
+        errors[:2] = (model.flushed(xs[i], errors[i], format) for i in (0, 1))
+    has_infinity = not np.isfinite(y).all()
+    finite = [np.nan_to_num(x, posinf=0, neginf=0) for x in xs] if has_infinity else xs
+    sizes = [np.abs(x) for x in finite]
+    whole = value_of(node, finite) if has_infinity else y
+    squares = value_of(node, [size * size for size in sizes])
+    error = _carried(node, sizes, errors)
+    if error:
+        # Errors with one cause, such as a shared divisor, are as well aligned as their terms.
+        alignment = np.fmax(whole * whole / squares, 1)
+        error = Error(
+            error.variance * alignment, np.where(error.bound < np.inf, error.bound, np.nan)
+        )
+    if not (is_products and node.op.integer):
+        error = error + _own(node, whole, finite, sizes, squares, model)
+        transforms = is_products and node.op.dilations and model.precision.algorithm != "direct"
+        if transforms and model.level is not Level.EXACT_SUMS:
+            error = error + _winograd(node, whole, xs, model)
+        error = model.staged(whole, error)
+    if has_infinity:
+        error = error.unless(np.isinf(y) & (error.bound < np.inf))
+        for i in (0, 1) * is_products:  # zero times infinity
+            marks = [np.isinf(x) * 1.0 for x in xs[:2]]
+            marks[i] = ((errors[i].bound >= sizes[i]) & np.isfinite(xs[i])) * 1.0
+            error = error + within(np.where(value_of(node, marks) > 0, np.nan, 0))
+    return error
+
+
+def _carried(node: Node, sizes: list[Array], errors: list[Error]) -> Error:
+    total = errors[2] if len(errors) > 2 else EXACT
+    for i, error in enumerate(errors[:2]):
+        if error:
+            variances, bounds = [size * size for size in sizes[:2]], sizes[:2]
+            if i and errors[0]:
+                variances[0], bounds[0] = (
+                    variances[0] + errors[0].variance,
+                    bounds[0] + errors[0].bound,
+                )
+            variances[i] = np.broadcast_to(error.variance, sizes[i].shape)
+            bounds[i] = np.broadcast_to(error.bound, sizes[i].shape)
+            total = total + Error(value_of(node, variances), value_of(node, bounds))
+    return total
+
+
+def _own(
+    node: Node, y: Array, xs: Sequence[Array], sizes: list[Array], squares: Array, model: Model
+) -> Error:
+    """Each addition rounds a partial sum. How large those get depends on the order."""
+    format, level, size = model.accumulator, model.level, np.abs(y)
+    if level is Level.EXACT_SUMS:
+        return model.rounded(y, EXACT, format, model.ulps)
+    count, roundoff = math.prod(term_shape(node)), format.epsilon * model.ulps
+    magnitudes = value_of(node, sizes)
+    if isinstance(node.op, Reduce):  # a term cannot lose more than itself
+        terms = value_of(node, [np.fmin(sizes[0] / (roundoff * magnitudes), sizes[0] > 0)])
+    else:
+        terms = value_of(node, [(each != 0).astype(np.float32) for each in sizes]).astype(float)
+    first_half = spread_terms(node, np.arange(count) < count // 2)
+    halfway = value_of(node, [xs[0] * first_half, *xs[1:2]])
+    usual = np.maximum(y * y / 3 + squares / 2, halfway * halfway / 2)  # mean square of a partial
+    bound = terms * (roundoff * magnitudes + format.smallest)
+    underflow = terms * format.smallest**2
+    if model.is_usual:
+        return Error(roundoff**2 / 3 * (terms * usual + squares) + underflow, bound)
+    peak = (magnitudes + size) / 2  # all the terms of one sign may come first
+    lean = calibration.LIKE_TERMS * terms * roundoff * np.where(size > 0, y * y / magnitudes, 0)
+    variance = lean * lean + roundoff**2 / 3 * y * y
+    if level is not Level.LEANING:
+        partials = np.maximum(usual, peak * peak / 2)
+        variance = variance + roundoff**2 / 3 * (terms * partials + squares) + underflow
+    error = Error(variance, bound)
+    # A product or a partial sum may be flushed, which loses no more than the terms come to.
+    narrowest = max(format.smallest_normal, model.intermediates.smallest_normal)
+    error = error + within(np.fmin(np.sqrt(terms) * narrowest, magnitudes))
+    if isinstance(node.op, Reduce) and node.op.running:
+        error = error + within(roundoff * np.sqrt(count * squares))
+    if model.staging and model.staging != format:
+        totals = np.clip(terms - 1, 0, calibration.STORED_TOTALS)
+        stores = model.staging.epsilon * model.ulps
+        variance = stores**2 / 3 * (totals * usual + squares * (terms > 1))
+        error = error + Error(variance, (totals + 1) * stores * magnitudes)
+    spills = level is Level.SPILLING and model.staging
+    largest = min(format.largest, model.intermediates.largest if spills else np.inf)
+    fits = peak + np.fmin(calibration.SIGMAS * np.sqrt(error.variance), peak) <= largest
+    return error if fits.all() else Error(error.variance, np.where(fits, error.bound, np.nan))
+
+
+def _winograd(node: Node, y: Array, xs: Sequence[Array], model: Model) -> Error:
+    """A tile mixes its neighbours in, so an element's own terms bound nothing: |x| is theirs."""
+    from scipy.ndimage import maximum_filter
+
+    def nearby(values: Array) -> Array:
+        box = [1, *(2 * _TILE_REACH * dilation + 1 for dilation in node.op.dilations)]
+        return maximum_filter(np.nan_to_num(np.abs(values), nan=1e60, posinf=1e60), box)
+
+    weights, x = np.nan_to_num(np.abs(xs[0]), nan=1e60, posinf=1e60), nearby(xs[1])
+    # Errors of like terms add up instead of cancelling.
+    scale = np.maximum(np.sqrt(value_of(node, [weights * weights, x * x])), nearby(y) / 2)
+    stores, sums = model.intermediates, model.accumulator
+    roundoff = max(stores.roundoff, FLOAT32.roundoff) + sums.roundoff * weights.shape[1] ** 0.5 / 2
+    bound = calibration.WINOGRAD_GROWTH[model.precision.algorithm] * roundoff * scale
+    variance = (bound / calibration.SIGMAS) ** 2
+    if model.level is Level.LEANING:  # every tile has the same rounded weights
+        terms = value_of(node, [(weights != 0) * 1.0, np.ones(x.shape)])
+        variance = variance / np.maximum(terms, 1)
+    peak = np.maximum(scale, x.max(0)[tuple(map(slice, y.shape[1:]))])
+    fits = model.is_usual | (peak * _TRANSFORM_RANGE < min(stores.largest, sums.largest))
+    return Error(variance, np.where(fits, bound, np.nan))
+
+
+def multiplied(node: Node, y: Array, x: Array, error: Error, model: Model) -> Error:
+    """Relative errors add up. In another order, the factors above 1 may all come first, or those below."""
+    axes, size = tuple(node.op.axes), np.abs(x)
+    format = model.staging or model.arithmetic
+    roundings = within(format.epsilon * model.ulps * (size != 1))
+    shares = np.where(error.bound == 0, 0, error.bound / size) + roundings.bound
+    relative = within(shares)
+    bound = np.abs(y) * np.expm1(relative.bound.sum(axes, keepdims=True))
+    own = Error(y * y * relative.variance.sum(axes, keepdims=True), bound)
+    most, least = (side(size, 1).prod(axes, keepdims=True) for side in (np.maximum, np.minimum))
+    floor = format.smallest if model.is_usual else format.smallest_normal
+    lost = np.where(least < 2 * format.smallest_normal, 2 * floor * most, 0)
+    is_open = (2 * most > format.largest) & (not model.is_usual)
+    own = own + Error(lost * lost, np.where(is_open, np.nan, lost))
+    return own.unless(np.isinf(y) & (least > 2 * format.smallest_normal))
+
+
+def reach(node: Node, values: Values) -> Array:
+    """How large a sum's accumulator may get, if all the terms of one sign come first."""
+    return (value_of(node, [np.abs(values[x]) for x in node.operands]) + np.abs(values[node])) / 2

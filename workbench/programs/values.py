@@ -1,0 +1,113 @@
+"""Run a program for its values, in float64."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import ARITHMETIC_FORMATS, FLOAT32, FORMATS, Format
+from workbench.numerics.precision import Precision
+from workbench.programs.graph import Node, Program, is_sum, term_shape
+from workbench.programs.primitives import (
+    Add,
+    Constant,
+    Folded,
+    Function,
+    Input,
+    Move,
+    Multiply,
+    Opaque,
+    Products,
+    Reduce,
+)
+
+Feeds = Mapping[int | str, Array]
+Values = dict[Node, Array]
+
+
+def value_of(node: Node, operands: Sequence[Any]) -> Array:
+    match node.op:
+        case Constant(value):
+            return value
+        case Move(rearrange):
+            return rearrange(*operands)
+        case Add(sign):
+            return operands[0] + operands[1] if sign > 0 else operands[0] - operands[1]
+        case Multiply():
+            return operands[0] * operands[1]
+        case Function(_, function):
+            return np.asarray(function(*operands), np.float64)
+        case Reduce(how, axes):
+            return getattr(operands[0], how)(tuple(axes), keepdims=True)
+        case Products(function):
+            return function(*(*operands, None)[:3], _product)
+        case Opaque(function, output):
+            return function(*operands)[output].astype(np.float64)
+    return operands[0]
+
+
+def evaluate(
+    nodes: Iterable[Node],
+    feeds: Feeds,
+    compute: Callable[[Node, Sequence[Any]], Array] = value_of,
+    known: Values | None = None,
+) -> Values:
+    """The value of each node, and those that were `known` already."""
+    values = dict(known or {})
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            if isinstance(node.op, Input):
+                values[node] = feeds[node.op.key].astype(np.float64)
+            else:
+                values[node] = compute(node, [values.get(x) for x in node.operands])
+    return values
+
+
+def emulation(program: Program, precision: Precision) -> Callable[[Node, Sequence[Any]], Array]:
+    """For `evaluate`: round wherever the precision is narrower than float32, and sum in order."""
+    accumulator = FORMATS[precision.accumulator]
+
+    def rounded(values: Array, format: Format, rounding: str | None = None) -> Array:
+        if format.bits >= FLOAT32.bits:
+            return values
+        return format.round(np.asarray(values), rounding).astype(np.float64)
+
+    def compute(node: Node, operands: Sequence[Any]) -> Array:
+        if precision.operands and is_sum(node) and isinstance(node.op, Products):
+            format = ARITHMETIC_FORMATS[precision.operands]
+            operands = [
+                *(rounded(x, format, precision.rounding) for x in operands[:2]),
+                *operands[2:],
+            ]
+        if is_sum(node) and accumulator.bits < FLOAT32.bits:
+            return _sums_in_order(node, operands, partial(_in_order, accumulator))
+        rounds = isinstance(node.op, Constant | Add | Multiply | Function | Reduce | Folded)
+        value = value_of(node, operands)
+        return (
+            rounded(value, precision.arithmetic) if rounds and node not in program.wide else value
+        )
+
+    return compute
+
+
+def _product(a: Array, b: Array, start: Array | None) -> Array:
+    return a @ b if start is None else a @ b + start
+
+
+def _sums_in_order(node: Node, operands: Sequence[Any], product: Callable[..., Array]) -> Array:
+    if isinstance(node.op, Products):
+        return node.op.function(*(*operands, None)[:3], product)
+    axes, count = list(node.op.axes), math.prod(term_shape(node))
+    rows = np.moveaxis(operands[0], axes, range(-len(axes), 0)).reshape(-1, count)
+    return product(rows, np.ones((count, 1)), None).reshape(node.shape)
+
+
+def _in_order(format: Format, a: Array, b: Array, start: Array | None) -> Array:
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    sums = np.asarray(0 if start is None else start, np.float32)
+    for k in range(a.shape[-1]):
+        sums = format.round(sums + format.round(a[..., :, k, None] * b[..., None, k, :]))
+    return sums.astype(np.float64)

@@ -1,0 +1,182 @@
+"""What a case's reference says: its values, what a kernel's may be, and what each slip would do."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from workbench.layers import registry
+from workbench.layers.record import Params
+from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.formats import FORMATS, Format
+from workbench.numerics.precision import Precision
+from workbench.programs.errors import Level, Model
+from workbench.programs.graph import Node, Program, either, leaf
+from workbench.programs.mutants import Mutant
+from workbench.programs.noise import Tensor, noise
+from workbench.programs.values import Values, emulation, evaluate, value_of
+from workbench.tensors.placement import Placement
+from workbench.testcases import custom
+from workbench.testcases.case import Case
+from workbench.testcases.placement import weight_formats
+
+_KEPT = 1 << 16  # elements; a larger change is worked out again
+_SAMPLE = 4096  # elements, among which the different ones are counted
+
+
+def feeds(case: Case) -> dict[int | str, Array]:
+    return {**dict(enumerate(case.inputs)), **case.weights}  # type: ignore[dict-item]
+
+
+def program_of(case: Case) -> Program:
+    arrays = feeds(case)
+    shapes = tuple((key, x.shape) for key, x in arrays.items())
+    if case.reference is None:
+        return _built_in(case.layer, tuple(case.params.items()), shapes, case.dtype)
+    leaves, dtypes = {k: leaf(k, shape) for k, shape in shapes}, [x.dtype for x in arrays.values()]
+    own = custom.recorded(case.reference, case.params, leaves, dtypes, case.output_shapes)
+    if case.record.is_users:
+        return Program(tuple(own))
+    return Program(tuple(map(either, own, _recorded(case.layer, case.params, leaves, case.dtype))))
+
+
+@lru_cache(maxsize=256)
+def _built_in(layer: str, params: Any, shapes: Sequence[tuple[Any, Shape]], dtype: str) -> Program:
+    leaves = {key: leaf(key, shape) for key, shape in shapes}
+    return Program(_recorded(layer, Params(dict(params)), leaves, dtype))
+
+
+def _recorded(layer: str, p: Params, leaves: Mapping[Any, Node], dtype: str) -> tuple[Node, ...]:
+    record = registry.record(layer)
+    inputs = [x for key, x in leaves.items() if isinstance(key, int)]
+    weights = {key: x for key, x in leaves.items() if isinstance(key, str)}
+    result = record.reference(p, *inputs, **weights, **({"dtype": dtype} if record.typed else {}))
+    return (result,) if isinstance(result, Node) else tuple(result)
+
+
+def node_values(case: Case, emulating: Precision | None = None) -> tuple[Program, Values]:
+    program = program_of(case)
+    compute = emulation(program, emulating) if emulating else value_of
+    return program, evaluate(program.live, feeds(case), compute)
+
+
+def values(case: Case, emulating: Precision | None = None) -> list[Array]:
+    """The outputs in float64, unrounded unless a precision is emulated."""
+    program, found = node_values(case, emulating)
+    return [found[node] for node in program.outputs]
+
+
+def flat(outputs: Sequence[Array]) -> Array:
+    return np.concatenate(outputs, axis=None) if len(outputs) > 1 else outputs[0].ravel()
+
+
+@dataclass(frozen=True, eq=False)
+class Allowance:
+    """For all the outputs, end to end. An infinite bound leaves that element open."""
+
+    deviation: Array
+    bound: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Oracle:
+    """For a case that is held as `placement` says. It keeps what it has worked out."""
+
+    case: Case
+    placement: Placement
+    # What printing may have lost, by an input's index; and for each output.
+    input_doubts: Mapping[int | str, Array] = field(default_factory=dict)
+    output_doubts: Sequence[Array | None] = ()
+    known: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def program(self) -> Program:
+        return program_of(self.case)
+
+    @cached_property
+    def values(self) -> Values:
+        return evaluate(self.program.nodes, feeds(self.case))
+
+    @cached_property
+    def expected(self) -> Array:
+        return flat([self.values[node] for node in self.program.outputs])
+
+    @cached_property
+    def formats(self) -> list[Format | None]:
+        return [FORMATS.get(layout.dtype) for layout in self.placement.outputs]
+
+    @cached_property
+    def largest(self) -> float:
+        return min((format.largest for format in self.formats if format), default=np.inf)
+
+    @cached_property
+    def independent(self) -> int:
+        """How many independent errors the outputs have: equal values, and shared sums, round alike."""
+        arrays = (self.values[node].ravel() for node in (*self.program.outputs, *self.program.sums))
+        return min(np.unique(x[:: x.size // _SAMPLE + 1]).size for x in arrays)
+
+    def split(self, values: Array) -> list[Array]:
+        ends = np.cumsum([node.size for node in self.program.outputs])
+        parts = zip(np.split(values, ends[:-1]), self.program.outputs, strict=True)
+        return [part.reshape(node.shape) for part, node in parts]
+
+    def allowance(self, precision: Precision, level: Level = Level.WORST) -> Allowance:
+        if (precision, level) not in self.known:
+            errors = noise(
+                self.program, self.values, Model(precision, level), *self._held(precision)
+            )
+            deviation = np.sqrt(flat([each.variance for each in errors]))
+            self.known[precision, level] = Allowance(deviation, flat([e.bound for e in errors]))
+        return self.known[precision, level]
+
+    def _held(self, precision: Precision) -> tuple[dict[int | str, Tensor], list[Tensor]]:
+        dtypes: dict[Any, str] = dict(enumerate(each.dtype for each in self.placement.inputs))
+        dtypes |= weight_formats(self.case, self.placement)
+        is_narrower = precision.storage != self.placement.precision.storage
+
+        def held(dtype: str, doubt: Array | None) -> Tensor:
+            format = FORMATS.get(dtype)
+            return Tensor(precision.format if format and is_narrower else format, doubt)
+
+        inputs = {key: held(dtype, self.input_doubts.get(key)) for key, dtype in dtypes.items()}
+        doubts = self.output_doubts or [None] * len(self.formats)
+        return inputs, list(map(held, (each.dtype for each in self.placement.outputs), doubts))
+
+    def placed(self, placement: Placement) -> "Oracle":
+        """The same, for another placement of the same formats."""
+        _ = self.expected  # so that both have the values
+        other = copy.copy(self)
+        vars(other)["placement"] = placement
+        return other
+
+    def change(self, mutant: Mutant) -> Array:
+        """The error of a kernel that has this slip, and no other."""
+        if mutant in self.known:
+            return self.known[mutant]
+        change = self.error(self.mutated(mutant))
+        if change.size <= _KEPT:
+            self.known[mutant] = change
+        return change
+
+    def mutated(self, mutant: Mutant, amount: float = 1.0) -> Array:
+        return flat(mutant.outputs(self.program, self.values, amount))
+
+    def emulated(self, precision: Precision) -> Array:
+        """The outputs under this precision, rounded to storage as it says."""
+        pairs = zip(values(self.case, precision), self.formats, strict=True)
+        return flat([format.round(y, precision.rounding) if format else y for y, format in pairs])
+
+    def error(self, actual: Array) -> Array:
+        """Signed. Where the answer does not fit its format, a store may overflow or saturate."""
+        expected, top = self.expected, self.largest
+        with np.errstate(invalid="ignore"):
+            error = actual - expected
+            if np.isfinite(error).all() and not np.abs(expected).max() > top:
+                return error
+            top = np.where(np.abs(expected) > top, top / 2, top)
+            error = np.clip(actual, -top, top) - np.clip(expected, -top, top)
+        is_same = (actual == expected) | np.isnan(actual) & np.isnan(expected)
+        return np.where(is_same, 0, np.where(np.isnan(error), np.inf, error))

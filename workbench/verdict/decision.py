@@ -1,0 +1,175 @@
+"""From what a kernel gave to a report: apply the rule, with more data where that is needed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from workbench.diagnosis.diagnose import diagnose
+from workbench.diagnosis.evidence import Evidence
+from workbench.numerics.arrays import Array, is_float
+from workbench.numerics.precision import Precision
+from workbench.programs.errors import Level
+from workbench.reports.report import Finding, Report
+from workbench.testcases.case import Case
+from workbench.verdict.cautions import blindness, cautions, named
+from workbench.verdict.observation import Observation, in_deviations, rms
+from workbench.verdict.rule import Arithmetic, is_declared, tightest
+from workbench.verdict.search import Search, survivors
+
+_HALVINGS = 24
+
+
+@dataclass
+class Decision:
+    """`run` is the kernel, if data may be added. `memory` has findings that are failures already."""
+
+    own: Observation
+    declared: Precision
+    run: Callable[[Case], tuple[Array, ...]] | None = None
+    unwritten: tuple[Array, ...] = ()
+    memory: Sequence[Finding] = ()
+    doubtful: list[Observation] = field(default_factory=list)  # what `declared` does not explain
+    search: Search | None = None
+
+    def report(self) -> Report:
+        with np.errstate(all="ignore"):
+            is_harmed = bool(self.memory) or any(map(np.any, self.unwritten))
+            arithmetic = self._explanation(adds=not is_harmed)
+            is_undeclared = arithmetic and arithmetic.precision != self.declared
+            is_too_much = is_undeclared and self.own in self.doubtful and self.own.is_gross
+            evidence = self.own.evidence(self.declared, self.unwritten)
+            if arithmetic is None or is_too_much or is_harmed:
+                report = self._failure(evidence, arithmetic)
+            else:
+                report = self._success(evidence, arithmetic)
+        tensors = tuple(each.tensors() for each in evidence)
+        return replace(report, tensors=tensors, arithmetic=arithmetic and arithmetic.precision)
+
+    def _explanation(self, adds: bool) -> Arithmetic | None:
+        """The tightest arithmetic that explains all the data. A weaker one needs other data again."""
+        arithmetic: Arithmetic | None = Arithmetic(self.declared)
+        against = None if is_declared(self.declared, self.own) else self.own
+        while True:
+            if against:
+                self.doubtful.append(against)
+                arithmetic = tightest(self.declared, self.own, self.doubtful)
+            if arithmetic is None or not adds or self.run is None:
+                return arithmetic
+            self.search = Search(self.own.oracle, arithmetic.precision, self.run)
+            added = self.search.observations()
+            against = next((seen for seen in added if not arithmetic.explains(seen)), None)
+            if against is None:
+                return arithmetic
+
+    def _success(self, evidence: list[Evidence], arithmetic: Arithmetic) -> Report:
+        precision, search, findings = arithmetic.precision, self.search, []
+        if self.doubtful:
+            findings.append(self._weaker(arithmetic))
+        findings += cautions(precision, self.own, self.own not in self.doubtful)
+        if (search is None or search.is_blind) and (blind := blindness(precision, self.own)):
+            findings.append(blind)
+        left = survivors(self.own.oracle, precision)
+        return Report(
+            verdict="warn" if findings else "pass",
+            findings=tuple(findings),
+            summary=self._summary(self.own, evidence),
+            survivors=tuple(each.slip for each in left if not (search and each in search.shown)),
+        )
+
+    def _weaker(self, arithmetic: Arithmetic) -> Finding:
+        seen = self.doubtful[0]
+        finding = named(arithmetic, seen, arithmetic.precision)
+        if seen is self.own:
+            return finding
+        return _shown_by(replace(finding, message=f"{finding.message}{self._onset(seen)}"), seen)
+
+    def _onset(self, seen: Observation) -> str:
+        """Where the declared arithmetic stops explaining it, as the inputs are scaled away from 1."""
+        assert self.search is not None
+        case = seen.oracle.case
+        sizes = [np.abs(x[np.isfinite(x)]).max(initial=0) for x in case.inputs if is_float(x)]
+        size = float(max(sizes, default=0))
+        factor = 0.5 if size > 1 else 2.0
+        for _ in range(min(_HALVINGS, int(abs(np.log2(size or 1))) * (not seen.is_probe))):
+            case = case.holding(
+                [x * x.dtype.type(factor) if is_float(x) else x for x in case.inputs], case.weights
+            )
+            if self.search.observed(self.search.oracle(case), "").is_explained_by(self.declared):
+                return f" It starts between inputs of {size * factor:.3g} and {size:.3g}."
+            size *= factor
+        return ""
+
+    def _failure(self, evidence: list[Evidence], arithmetic: Arithmetic | None) -> Report:
+        if not self.doubtful and not any(map(np.any, self.unwritten)):
+            return Report(
+                verdict="fail",
+                findings=tuple(self.memory),
+                summary=self._summary(self.own, evidence),
+            )
+        # The case's own data is the better witness, unless a weaker arithmetic could excuse it.
+        is_own = not self.doubtful or (self.doubtful[0] is self.own and self.own.is_gross)
+        seen = self.own if is_own else self.doubtful[-1]
+        evidence = evidence if seen is self.own else seen.evidence(self.declared)
+
+        def probing() -> tuple[Evidence | None, Finding | None]:
+            if self.run is None or self.memory:
+                return None, None
+            probe, term = Search(self.own.oracle, self.declared, self.run).culprit()
+            return probe and _wrongest(probe.evidence(self.declared, level=Level.EXACT_SUMS)), term
+
+        weaker = (
+            named(arithmetic, seen, arithmetic.precision) if arithmetic and self.doubtful else None
+        )
+        findings = diagnose(_wrongest(evidence), self.memory, probing, weaker)
+        report = Report(
+            verdict="fail", findings=tuple(findings), summary=self._summary(seen, evidence)
+        )
+        if seen is self.own:
+            return report
+        tensors = tuple(each.tensors() for each in evidence)
+        return replace(
+            report,
+            findings=(_shown_by(findings[0], seen), *findings[1:]),
+            counterexample=replace(report, case=seen.oracle.case, tensors=tensors),
+        )
+
+    def _summary(self, seen: Observation, evidence: list[Evidence]) -> str:
+        start = f"On {seen.data}, " if seen.data else ""
+        noise = rms(in_deviations(seen.error, seen.oracle.allowance(self.declared)))
+        is_doubted = seen in self.doubtful and not seen.is_explained_by(self.declared)
+        for each in evidence:
+            beyond = (each.error > each.limit) | (
+                False if each.unwritten is None else each.unwritten
+            )
+            if beyond.any():
+                return start + _counted(each, beyond, "over their limit", len(evidence))
+        if is_doubted:
+            why = (
+                "follow a pattern that noise does not"
+                if noise < 2
+                else f"are {noise:.1f} times their noise"
+            )
+            return f"{start}{'n' if start else 'N'}o element is over its limit, but together the errors {why}."
+        for each in evidence:
+            if (beyond := each.error > each.budget).any():
+                return _counted(
+                    each, beyond, "over their budget, but within their limit", len(evidence)
+                )
+        return f"All {seen.error.size:,} elements are within their budget."
+
+
+def _wrongest(evidence: list[Evidence]) -> Evidence:
+    return max(evidence, key=lambda each: (each.unwritten is not None, each.wrong.any()))
+
+
+def _counted(evidence: Evidence, mask: Array, what: str, outputs: int) -> str:
+    which = f" of output {evidence.output}" if outputs > 1 else ""
+    return (
+        f"{mask.sum():,} of {mask.size:,} elements{which} are {what}. {evidence.worst_among(mask)}"
+    )
+
+
+def _shown_by(finding: Finding, seen: Observation) -> Finding:
+    data = "a probe" if seen.is_probe else seen.data
+    return replace(finding, message=f"{finding.message} Shown by added data: {data}.")

@@ -1,0 +1,147 @@
+"""What a kernel gave on one set of data, and the tests of whether an arithmetic explains it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from workbench.diagnosis.evidence import Evidence
+from workbench.diagnosis.fitting import Fitter
+from workbench.numerics import calibration
+from workbench.numerics.arrays import Array, over
+from workbench.numerics.precision import Precision
+from workbench.programs.errors import Level
+from workbench.programs.mutants import mutants
+from workbench.testcases.oracle import Allowance, Oracle, flat
+
+_SLIGHTEST = 2.0**-7  # a relative error; under it, the other tests are as sharp as a fit
+
+
+def rms(values: Array) -> float:
+    return float(np.sqrt(np.mean(np.fmin(np.abs(values), 1e100) ** 2))) if values.size else 0.0
+
+
+def in_deviations(error: Array, allowance: Allowance) -> Array:
+    """For the elements that have noise, and are not open."""
+    counts = (allowance.deviation > 0) & (allowance.bound < np.inf)
+    return error[counts] / allowance.deviation[counts]
+
+
+def admits(oracle: Oracle, allowance: Allowance, error: Array) -> bool:
+    """Each element is within its bound, and all of them together within their noise."""
+    if (np.abs(error) > allowance.bound).any():
+        return False
+    excess = rms(in_deviations(error, allowance)) - calibration.RMS
+    return excess <= 0 or excess <= calibration.RMS_OF_FEW / oracle.independent**0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    oracle: Oracle
+    outputs: tuple[Array, ...]
+    data: str = ""  # what it is, if it was added
+    is_probe: bool = False
+
+    @cached_property
+    def actual(self) -> Array:
+        return flat(self.outputs).astype(np.float64)
+
+    @cached_property
+    def error(self) -> Array:
+        return self.oracle.error(self.actual)
+
+    @cached_property
+    def _comparable(self) -> tuple[Array, Array]:
+        """The size of the error and of the answer, where that is a number that can be stored."""
+        size = np.abs(self.oracle.expected)
+        fits = (size <= self.oracle.largest) & (size < np.inf)
+        return np.where(fits, np.fmin(np.abs(self.error), 1e100), 0), np.where(fits, size, 0)
+
+    @cached_property
+    def relative_error(self) -> float:
+        return float(over(*map(np.array, map(rms, self._comparable))))
+
+    @cached_property
+    def is_gross(self) -> bool:
+        """The error is more than a few percent: of the whole, of a channel or of an element."""
+        error, size = self._comparable
+        typical, gross = rms(size), calibration.GROSS
+        if self.relative_error > gross or (error > 5 * gross * np.maximum(size, typical)).any():
+            return True
+        for errors, sizes in zip(*map(self.oracle.split, (error, size)), strict=True):
+            lost, whole = (np.mean(x.reshape(len(x), -1) ** 2, 1) for x in (errors, sizes))
+            is_long = errors[0].size >= 4 * calibration.FEWEST
+            if is_long and (lost > (2 * gross) ** 2 * np.maximum(whole, typical**2)).any():
+                return True
+        return False
+
+    def is_within(self, precision: Precision, level: Level = Level.WORST) -> bool:
+        return admits(self.oracle, self.oracle.allowance(precision, level), self.error)
+
+    def is_explained_by(self, precision: Precision, level: Level = Level.WORST) -> bool:
+        is_within = self.is_within(precision, Level.USUAL) or self.is_within(precision, level)
+        return is_within and not self.leans(precision)
+
+    def leans(self, precision: Precision) -> bool:
+        """The error follows a mutant further than noise can, since noise averages out."""
+        fewest = 4 * calibration.FEWEST
+        if not _SLIGHTEST < self.relative_error < np.inf or self.oracle.independent < fewest:
+            return False
+        allowance = self.oracle.allowance(precision)
+        errors = in_deviations(self.error, allowance)
+        steady = in_deviations(self.oracle.allowance(precision, Level.LEANING).deviation, allowance)
+        copies = max(min(errors.size, 4096) / self.oracle.independent, 1)
+        for mutant in (each for each in mutants(self.oracle.program) if each.says):
+            slip = in_deviations(self.oracle.change(mutant), allowance)
+            with np.errstate(all="ignore"):
+                energy, lean = slip @ slip, slip @ errors
+                amount = lean / energy
+                chance = np.sqrt(copies * np.sum((slip * (errors - amount * slip)) ** 2))
+                allowed = calibration.SIGMAS * chance + calibration.RMS * np.abs(slip) @ steady
+                is_spread = energy**2 > fewest * np.sum(slip**4)
+            if is_spread and abs(lean) > allowed and (mutant.kind == "scale" or abs(amount) > 0.5):
+                return True
+        return False
+
+    def likeness(self, emulated: Precision) -> float:
+        """How well the error correlates with the one that this arithmetic really makes."""
+        theirs = self.oracle.error(self.oracle.emulated(emulated))
+        both = np.isfinite(theirs + self.error)
+        ours, theirs = self.error[both], theirs[both]
+        # In relative terms, lest a few large elements decide it.
+        scale = np.maximum(np.abs(self.oracle.expected[both]), rms(self.oracle.expected[both]))
+        with np.errstate(all="ignore"):
+            ours, theirs = ours / scale, theirs / scale
+            return float(np.nan_to_num(ours @ theirs / np.sqrt((ours @ ours) * (theirs @ theirs))))
+
+    def budget(self, precision: Precision) -> Array:
+        """Finite: where a result is open, a difference of a few percent is worth no remark."""
+        usual, worst = (self.oracle.allowance(precision, n).bound for n in (Level.USUAL, Level.WORST))
+        return np.minimum(np.where(usual < np.inf, usual, calibration.GROSS * self._comparable[1]), worst)
+
+    def wrong(self, precision: Precision, level: Level = Level.WORST) -> Array:
+        """The elements that count against the kernel, once it is known that some do."""
+        allowance, error = self.oracle.allowance(precision, level), np.abs(self.error)
+        budget = self.oracle.allowance(precision, Level.USUAL)
+        bounds = (allowance.bound, budget.bound, calibration.RMS * budget.deviation, 0)
+        masks = ((error > bound) & (allowance.bound < np.inf) for bound in bounds)
+        return next((mask for mask in masks if mask.any()), error > 0)
+
+    def fitter(self, precision: Precision, level: Level = Level.WORST) -> Fitter:
+        return Fitter(self.oracle, precision, self.actual, self.wrong(precision, level))
+
+    def evidence(
+        self, precision: Precision, unwritten: tuple[Array, ...] = (), level: Level = Level.WORST
+    ) -> list[Evidence]:
+        oracle, fitter = self.oracle, self.fitter(precision, level)
+        limit = oracle.allowance(precision, level).bound
+        budget = self.budget(precision)
+        arrays = map(oracle.split, (oracle.expected, np.abs(self.error), budget, limit, fitter.bad))
+        found = []
+        for i, (expected, error, *bounds, wrong) in enumerate(zip(*arrays, strict=True)):
+            y = self.outputs[i]
+            y = y.astype(np.float64) if oracle.formats[i] and y.dtype.kind != "f" else y
+            left = unwritten[i] if unwritten and unwritten[i].any() else None
+            wrong = wrong if left is None else (error > bounds[1]) | left
+            found.append(Evidence(fitter, i, expected, y, error, *bounds, wrong, left))
+        return found

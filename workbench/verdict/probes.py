@@ -1,0 +1,156 @@
+"""Probes: data on which one of a program's sums cannot round, so that each of its terms shows.
+
+A probe presents some of the terms, and leaves the rest at a value that adds nothing. They are found by
+following the sum's operand back to an input, so no layer says anything about them.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from workbench.numerics.arrays import Array, Shape, is_float
+from workbench.programs.graph import Node, Program, as_matrices, spread_terms, term_shape
+from workbench.programs.primitives import ANNOTATIONS, Input, Move, Multiply, Products, Reduce
+from workbench.testcases.case import Case
+from workbench.testcases.oracle import feeds
+from workbench.verdict.recipes import only_added
+
+# By what the terms go through: the value of an absent one, and those that a present one may have.
+_VALUES = {
+    "max": (-128, (-4,)),
+    "min": (128, (4,)),
+    "prod": (1, (-2,)),
+    "exp": (-64, (0, -1)),
+    "sum": (0, (-16, -8, 8, 16)),
+    "products": (0, (-1, 1)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    """For each element of an input or a weight: its term, or −1, and the row whose sum it is in."""
+
+    key: int | str
+    terms: Array
+    rows: Array
+    through: tuple[str, ...]  # what it passes on the way to the sum, other than moves
+
+
+@dataclass(frozen=True, eq=False)
+class Probes:
+    node: Node
+    source: _Source
+    partner: int | str | None  # the other factor of products
+    bias: int | str | None  # it counts as one more term, after the others
+    offsets: frozenset[int | str]
+
+    @property
+    def count(self) -> int:
+        return math.prod(term_shape(self.node)) + (self.bias is not None)
+
+    @property
+    def rows(self) -> int:
+        return int(self.source.rows.max()) + 1
+
+    @property
+    def kind(self) -> str:
+        how = getattr(self.node.op, "how", "products")
+        return "exp" if how == "sum" and "exp" in self.source.through else how
+
+    def case(self, base: Case, terms: Array, width: int, variant: int) -> Case:
+        """More than `width` terms are dealt to the rows. An odd variant negates the one before it."""
+        rng, source, arrays = np.random.default_rng(variant // 2), self.source, feeds(base)
+        width, (absent, present) = min(width, len(terms)), _VALUES[self.kind]
+        places = np.full(self.count + 1, -1)
+        places[terms] = np.arange(len(terms))
+        hand, slot = np.divmod(places[source.terms], width)
+        values = rng.choice(present, source.terms.shape)
+        # A power of two that keeps sums near 1, where no activation is flat.
+        unit = (-1) ** variant * 2.0 ** -(width.bit_length() // 2)
+        if self.kind == "products":
+            values = values * unit
+        elif self.kind == "sum":  # in pairs that cancel, which leaves a mean of zero
+            pair, side = np.divmod(rng.permutation(width)[slot], 2)
+            values = rng.choice(present, (64, width))[source.rows % 64, pair] * (1 - 2 * side)
+        arrays |= {key: np.zeros_like(arrays[key]) for key in self.offsets}
+        if isinstance(source.key, int):
+            values = base.record.domain(base.params, source.key).fit(values)
+        is_present = hand == source.rows % -(-len(terms) // width)
+        arrays[source.key] = np.where(is_present, values, absent)
+        if self.partner is not None:
+            arrays[self.partner] = rng.choice((-1, 1), arrays[self.partner].shape)
+        if self.bias is not None and places[self.count - 1] >= 0:
+            arrays[self.bias] = _distinct(rng, arrays[self.bias].shape) * unit
+        made = {key: x.astype(feeds(base)[key].dtype) for key, x in arrays.items()}
+        inputs = [made.pop(i) for i in range(len(base.inputs))]
+        return base.holding(inputs, made)  # type: ignore[arg-type]
+
+
+def probes_of(node: Node, program: Program, case: Case) -> Probes | None:
+    """None if the terms do not lead back to a float input."""
+    shape, arrays = term_shape(node), feeds(case)
+    terms = spread_terms(node, np.arange(math.prod(shape)))
+    if isinstance(node.op, Reduce):
+        rows = np.arange(node.size).reshape(node.shape)
+        found = [s for s in _sources(node.operands[0], terms, rows) if "products" not in s.through]
+    else:
+        found = list(_sources(node.operands[0], terms, np.zeros((), int)))
+        if node.op.function is as_matrices:
+            found += _sources(node.operands[1], terms.reshape(-1, 1), np.zeros((), int))
+        found = [source for source in found if set(source.through) <= {"products"}]
+    found = [source for source in found if is_float(arrays[source.key])]
+    if not found:
+        return None
+    source = min(found, key=lambda each: len(each.through))
+    keys = [_moved_input(x) for x in node.operands] if isinstance(node.op, Products) else []
+    partner = next((key for key in keys[:2] if key not in (None, source.key)), None)
+    bias = keys[2] if len(keys) > 2 else None
+    return Probes(node, source, partner, bias, frozenset(only_added(program) - {source.key}))
+
+
+def _moved_input(node: Node) -> int | str | None:
+    """The input that this is, once it has been moved and perhaps multiplied by a constant."""
+    if isinstance(node.op, Move | Multiply):
+        return _moved_input(node.operands[0])
+    return node.op.key if isinstance(node.op, Input) else None
+
+
+def _sources(node: Node, terms: Array, rows: Array, *through: str) -> Iterator[_Source]:
+    """`terms` and `rows` label elements of the node, or of something that it is broadcast to."""
+    terms, rows = np.broadcast_arrays(terms, rows, np.broadcast_to(0, node.shape))[:2]
+    corner = (0,) * (terms.ndim - len(node.shape)) + tuple(map(slice, node.shape))
+    if (terms != terms[corner]).any():  # it is shared by the terms, as a mean is
+        return
+    rows = rows[corner] * (rows == rows[corner]).all()
+    terms = terms[corner]
+    match node.op:
+        case Input(key):
+            yield _Source(key, terms, rows, through)
+        case Move(rearrange):
+            for x in node.operands:
+                numbers = np.arange(1, x.size + 1).reshape(x.shape)
+                origins = rearrange(
+                    *(numbers if y is x else np.zeros(y.shape, int) for y in node.operands)
+                )
+                labels = np.full((2, x.size + 1), [[-1], [0]])
+                labels[:, origins.ravel()] = terms.ravel(), rows.ravel()
+                yield from _sources(x, *labels[:, 1:].reshape(2, *x.shape), *through)
+        case Products(function) if function is as_matrices:
+            for x, line in zip(node.operands, (terms[..., :1], terms[..., :1, :]), strict=False):
+                if (terms == line).all():
+                    yield from _sources(x, line, np.zeros((), int), *through, "products")
+        case Reduce() | Products():
+            pass
+        case op:
+            for x in node.operands[: 1 if isinstance(op, ANNOTATIONS) else None]:
+                yield from _sources(x, terms, rows, *through, getattr(op, "name", "arithmetic"))
+
+
+def _distinct(rng: Generator, shape: Shape) -> Array:
+    """Small whole numbers, none zero, of which 16 in a row all differ: a neighbour's bias shows."""
+    count = math.prod(shape)
+    values = np.tile(np.r_[-8:0, 1:9], (-(-count // 16), 1))
+    return rng.permuted(values, axis=1).ravel()[:count].reshape(shape)

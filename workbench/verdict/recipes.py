@@ -1,0 +1,102 @@
+"""The data that a check may add. A set is used only if it shows a slip that would otherwise pass."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+
+from workbench.numerics.arrays import Array, is_float
+from workbench.programs.graph import Program
+from workbench.programs.primitives import Add, Input, Move
+from workbench.testcases.case import Case
+from workbench.testcases.filling import aliased
+from workbench.testcases.oracle import program_of
+
+# From an ordinary case of the same layer and shapes.
+Recipe = Callable[[Case], Case]
+
+
+def ordinary(case: Case) -> Case:
+    """Nothing of the case's own data is kept, so what is worked out for it serves its like too."""
+    return case.replace(
+        inputs=list(case.input_shapes), weights=None, data="uniform", seed=1, dtype=case.dtype
+    )
+
+
+def only_added(program: Program) -> set[int | str]:
+    """The inputs and weights that are nothing but offsets or masks."""
+    sources: dict[object, set[int | str]] = {}
+    others: set[int | str] = set()
+    for node in program.live:
+        keys = set().union(*(sources.get(x, ()) for x in node.operands))
+        if isinstance(node.op, Input | Move):
+            sources[node] = {node.op.key} if isinstance(node.op, Input) else keys
+        else:
+            added = (
+                node.operands[1:]
+                if node.op.__class__ is Add and node.op.sign > 0
+                else node.operands[2:]
+            )
+            others.update(*(sources.get(x, ()) for x in node.operands if x not in added))
+    return set().union(*sources.values()) - others
+
+
+def _inputs(change: Callable[[Array, Generator, int], Array]) -> Recipe:
+    """Each float input is changed, and then fitted to its domain."""
+
+    def recipe(case: Case) -> Case:
+        rng, inputs = np.random.default_rng(2), list(case.inputs)
+        for i, x in enumerate(inputs):
+            if is_float(x):
+                values = case.record.domain(case.params, i).fit(change(x.astype(float), rng, i))
+                inputs[i] = aliased(x.shape, values.astype(x.dtype), case.strides[i])
+        return case.holding(inputs, case.weights)
+
+    return recipe
+
+
+def _between(low: float, high: float) -> Recipe:
+    return _inputs(lambda x, rng, i: rng.uniform(low, high, x.shape))
+
+
+def _sparse(x: Array, rng: Generator, index: int) -> Array:
+    """About two elements in 128, and at least two."""
+    return x * 4 * (index > 0 or rng.permutation(x.size).reshape(x.shape) < 2 + x.size // 64)
+
+
+def _masked(case: Case) -> Case:
+    """The first row is hidden whole, and the next all but its end, as in an online softmax's first tile."""
+    inputs = list(case.inputs)
+    for i in (key for key in only_added(program_of(case)) if isinstance(key, int)):
+        if inputs[i].ndim > 1 and is_float(inputs[i]) and not case.strides[i]:
+            inputs[i] = inputs[i].copy()
+            inputs[i][..., 0, :] = inputs[i][..., 1:2, :-1] = -np.inf
+    return case.holding(inputs, case.weights)
+
+
+def _tiny_weights(case: Case) -> Case:
+    weights = {
+        name: w * np.float32(2**-16) if is_float(w) else w for name, w in case.weights.items()
+    }
+    return case.holding(case.inputs, weights)
+
+
+# The mildest first.
+RECIPES: dict[str, Recipe] = {
+    "ordinary values": lambda case: case,
+    "values from -16 to 16": _between(-16, 16),
+    "values near 0.001": _inputs(lambda x, rng, i: x * 2**-10),
+    "values from -5 to -3": _between(-5, -3),
+    "mostly zeros": _inputs(_sparse),
+    "whole and half numbers": _inputs(lambda x, rng, i: np.rint(4 * x) / 2),
+    "values from -200 to 200": _between(-200, 200),
+    "values from 100 to 200": _between(100, 200),
+    "values from -200 to -100": _between(-200, -100),
+    "inputs of opposite signs": _inputs(lambda x, rng, i: (1 + np.abs(x)) * (-2 if i else 2)),
+    "a fully masked row": _masked,
+    "values near 1e-6": _inputs(lambda x, rng, i: x * 2**-20),
+    "inputs of zero": _between(0, 0),
+    "values of 16,384 ± 4": _between(16380, 16388),
+    "values of up to 200,000": _between(-2e5, 2e5),
+    "weights near 1e-5": _tiny_weights,
+}

@@ -1,0 +1,274 @@
+"""Add data while some mutant would still pass, and run the kernel on it."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from workbench.diagnosis.terms import named_term
+from workbench.numerics import calibration
+from workbench.numerics.arrays import Array
+from workbench.numerics.precision import Precision
+from workbench.programs.errors import Level
+from workbench.programs.graph import Node, term_shape
+from workbench.programs.mutants import Mutant, mutants, without
+from workbench.programs.primitives import Products, Reduce
+from workbench.reports.report import Finding
+from workbench.testcases.case import Case
+from workbench.testcases.oracle import Oracle, feeds
+from workbench.testcases.placement import rounded
+from workbench.verdict.observation import Observation, admits, rms
+from workbench.verdict.probes import Probes, probes_of
+from workbench.verdict.recipes import RECIPES, ordinary
+
+Known = TypeVar("Known")
+
+_WIDEST = 4096  # sums of this many terms of ±1 stay exact in float16
+_SHORTEST = 5  # a sum of fewer terms hides none of them
+_FEWEST_OUTPUTS = 16  # a smaller layer is probed several times, lest two wrong terms cancel
+_FEWEST_RUNS, _MOST_RUNS = 8, 128  # of one sum, where its terms need as many
+_FIRST_TERMS, _LAST_TERMS = 16, 48  # loops go wrong at their ends
+_SMALL = 1 << 14  # elements; larger added data is made again, and not kept
+
+
+def would_fail(
+    oracle: Oracle, mutant: Mutant, precision: Precision, margin: float, level: Level = Level.WORST
+) -> bool:
+    change = oracle.change(mutant)
+    return bool(change.any()) and not admits(
+        oracle, oracle.allowance(precision, level), change / margin
+    )
+
+
+def survivors(oracle: Oracle, precision: Precision) -> list[Mutant]:
+    named = (each for each in mutants(oracle.program) if each.kind)
+    return [each for each in named if not would_fail(oracle, each, precision, 1)]
+
+
+@lru_cache(maxsize=32)
+def _memory(*key: Any) -> dict[Any, Any]:
+    """What is known of the added data for one program and storage, whatever a case's own data is."""
+    return {}
+
+
+@dataclass
+class Search:
+    own: Oracle
+    precision: Precision
+    run: Callable[[Case], tuple[Array, ...]]
+
+    def __post_init__(self) -> None:
+        case = self.own.case
+        self._known = _memory(self.own.program, self.own.placement.formats, case.strides)
+        self._is_small = max(node.size for node in self.own.program.nodes) <= _SMALL
+        self._held: dict[Any, Any] = self._known if self._is_small else {}
+        self.shown: set[Mutant] = set()  # by added data
+        self.is_blind = True  # an output of zeros would pass all the added data
+
+    def _recalled(self, key: Any, make: Callable[[], Known], held: bool = False) -> Known:
+        store = self._held if held else self._known
+        if key not in store:
+            store[key] = make()
+        return store[key]
+
+    @property
+    def _base(self) -> Case:
+        return self._recalled("base", lambda: ordinary(self.own.case), held=True)
+
+    def oracle(self, case: Case) -> Oracle:
+        return Oracle(rounded(case, self.own.placement), self.own.placement)
+
+    def observed(self, oracle: Oracle, data: str, is_probe: bool = False) -> Observation:
+        # The oracle may have been made for another pack.
+        return Observation(oracle.placed(self.own.placement), self.run(oracle.case), data, is_probe)
+
+    def observations(self) -> Iterator[Observation]:
+        """Those on added data that may be evidence against the kernel."""
+        precision, margin = self.precision, calibration.MARGIN
+        left = [
+            each
+            for each in mutants(self.own.program)
+            if each.applies(precision) and not self._shown_by_own(each)
+        ]
+        for node in self._sums():
+            if not self._is_plain(node) and (plan := self._plan(node)):
+                self.is_blind = False
+                self.shown.update(each for each in left if each.drops and each.node is node)
+                yield from self._probed(*plan)
+        # What no data shows with a margin may still show without one.
+        for least in (margin, 1):
+            for name in RECIPES:
+                left = [each for each in left if each not in self.shown]
+                shows = [each for each in left if self._strength(name, each) >= least]
+                if shows:
+                    self.is_blind = False
+                    self.shown.update(shows)
+                    yield self.observed(self._recipe(name), name)
+            left = [each for each in left if not would_fail(self.own, each, precision, 1)]
+        # A slip that no data tells from the reference is none.
+        self.shown.update(
+            each for each in left if not any(self._strength(n, each) for n in RECIPES)
+        )
+
+    def _shown_by_own(self, mutant: Mutant) -> bool:
+        return would_fail(self.own, mutant, self.precision, calibration.MARGIN)
+
+    def _recipe(self, name: str) -> Oracle:
+        if not self._is_small:  # one at a time
+            self._held = {key: value for key, value in self._held.items() if key in ("base", name)}
+        with np.errstate(all="ignore"):
+            return self._recalled(name, lambda: self.oracle(RECIPES[name](self._base)), held=True)
+
+    def _strength(self, name: str, mutant: Mutant) -> float:
+        """The margin with which this data shows the mutant; a half if it only changes the result."""
+
+        def measure() -> float:
+            oracle = self._recipe(name)
+            overflowed = any(np.isposinf(x).any() for x in feeds(oracle.case).values())
+            if overflowed or np.isnan(oracle.expected).any() or not oracle.change(mutant).any():
+                return 0
+            margins = (calibration.MARGIN, 1)
+            return next((m for m in margins if would_fail(oracle, mutant, self.precision, m)), 0.5)
+
+        return self._recalled((name, mutant, self.precision), measure)
+
+    def _sums(self) -> Iterator[Node]:
+        for node in reversed(self.own.program.live):
+            if isinstance(node.op, Reduce | Products) and not getattr(node.op, "integer", False):
+                is_sum = getattr(node.op, "how", "sum") == "sum"
+                if math.prod(term_shape(node)) >= (_SHORTEST if is_sum else 2):
+                    yield node
+
+    def _is_plain(self, node: Node) -> bool:
+        """The case's own data would show a term that is dropped from a few outputs only."""
+        bound = self.own.allowance(self.precision).bound
+        drops = (each for each in mutants(self.own.program) if each.drops and each.node is node)
+        shares = (np.mean(np.abs(self.own.change(each)) > 2 * bound) for each in drops)
+        return all(share >= calibration.PLAIN_SHARE for share in shares)
+
+    def _plan(self, node: Node) -> tuple[Probes, int] | None:
+        """The probes of a sum, and the most terms among which one still shows."""
+        probes = self._recalled(node, lambda: probes_of(node, self.own.program, self._base), True)
+        if probes is None:
+            return None
+
+        def shows(width: int, level: Level) -> bool:
+            dropped = without(node, np.arange(math.prod(term_shape(node))) == 0)
+            oracles = (self._probe(probes, np.arange(width), width, v) for v in range(2))
+            margin = calibration.MARGIN if level is Level.EXACT_SUMS else 1
+            return any(would_fail(each, dropped, self.precision, margin, level) for each in oracles)
+
+        def widest() -> int | None:
+            widths = [min(probes.count, _WIDEST) if probes.kind not in ("max", "min") else 1]
+            while widths[-1] > 2:
+                widths.append(max(widths[-1] // 8 * 2, 2))
+            width = next((each for each in widths if shows(each, Level.EXACT_SUMS)), None)
+            return width if width and shows(widths[-1], Level.WORST) else None
+
+        width = self._recalled((node, self.precision), widest)
+        return (probes, width) if width else None
+
+    def _probe(self, probes: Probes, terms: Array, width: int, variant: int) -> Oracle:
+        return self.oracle(probes.case(self._base, terms, width, variant))
+
+    def _attempt(self, probes: Probes, terms: Array, width: int, variant: int) -> "_Attempt":
+        data = f"a probe of {probes.node.where}, whose data cannot round"
+        seen = self.observed(self._probe(probes, terms, width, variant), data, is_probe=True)
+        return _Attempt(terms, variant, seen, self.precision)
+
+    def _probed(self, probes: Probes, width: int) -> Iterator[Observation]:
+        return (attempt.seen for attempt in self._narrowed(probes, width))
+
+    def _narrowed(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
+        """Where a probe is not exact, its terms are halved, following the larger error.
+
+        Noise shrinks on the way, while a fault stays a whole term and ends up over its limit.
+        """
+        attempts = (
+            self._attempt(probes, terms, width, variant)
+            for terms in _dealt(probes, width, self._is_a_shift(probes))
+            for variant in self._variants(probes)
+        )
+        fullest = max(attempts, key=_Attempt.worst)
+        # A transform's worst noise can exceed a term, but its mean square stays far below.
+        measures = [_Attempt.worst, *[_Attempt.energy] * (self.precision.algorithm != "direct")]
+        for measure in measures:
+            attempt = fullest
+            while attempt.worst():
+                yield attempt
+                if len(attempt.terms) == 1:
+                    break
+                halves = np.array_split(attempt.terms, 2)
+                tried = (self._attempt(probes, half, width, attempt.variant) for half in halves)
+                attempt = max(tried, key=measure)
+
+    def _is_a_shift(self, probes: Probes) -> bool:
+        return probes.kind == "max" and probes.node.size < self.own.expected.size
+
+    def _variants(self, probes: Probes) -> range:
+        """Both signs where something follows the sum, which may be an activation that hides one."""
+        seeds = -(-_FEWEST_OUTPUTS // self.own.expected.size) if probes.kind == "products" else 1
+        is_last = probes.node is next(
+            n for n in reversed(self.own.program.live) if not n.only_moves
+        )
+        return range(0, 2 * seeds, 2 if is_last or probes.kind != "products" else 1)
+
+    def culprit(self) -> tuple[Observation | None, Finding | None]:
+        """For diagnosis: the fullest probe that fails, and its term if that is a single one."""
+        for node in self._sums():
+            if not (plan := self._plan(node)):
+                continue
+            path = list(self._narrowed(*plan))
+            wrong = [each for each in path if not each.seen.is_within(self.precision)]
+            singles = [each for each in wrong if len(each.terms) == 1]
+            if singles:
+                return path[0].seen, self._named(*plan, singles[0])
+            if wrong:
+                return path[0].seen, None
+        return None, None
+
+    def _named(self, probes: Probes, width: int, single: "_Attempt") -> Finding | None:
+        def is_wrong(term: int) -> bool:
+            other = self._attempt(probes, np.array([term]), width, single.variant)
+            return not other.seen.is_within(self.precision)
+
+        with np.errstate(all="ignore"):
+            fitter = single.seen.fitter(self.precision)
+            return named_term(probes.node, int(single.terms[0]), fitter, is_wrong)
+
+
+@dataclass(frozen=True, eq=False)
+class _Attempt:
+    terms: Array
+    variant: int
+    seen: Observation
+    precision: Precision
+
+    def _is_exact(self) -> bool:
+        oracle, error = self.seen.oracle, np.abs(self.seen.error)
+        format = oracle.formats[0]
+        is_rounded = format and (error <= format.ulp(oracle.expected) * 0.51).all()
+        return bool(is_rounded or self.seen.is_within(self.precision, Level.EXACT_SUMS))
+
+    def worst(self) -> float:
+        return 0.0 if self._is_exact() else float(np.abs(self.seen.error).max())
+
+    def energy(self) -> float:
+        return 0.0 if self._is_exact() else rms(self.seen.error)
+
+
+def _dealt(probes: Probes, width: int, only_ends: bool) -> list[Array]:
+    """The terms of each run. If that would take too many, the rows of a run get different ones."""
+    terms = np.arange(probes.count)
+    if only_ends:
+        terms = np.unique(terms[[0, probes.count // 2, -1]])
+    hands = -(-len(terms) // width)
+    deal = min(probes.rows, -(-hands // _FEWEST_RUNS))
+    if hands > deal * _MOST_RUNS:
+        middle = np.random.default_rng(0).permutation(terms[_FIRST_TERMS:-_LAST_TERMS])
+        terms = np.r_[terms[:_FIRST_TERMS], terms[-_LAST_TERMS:], middle]
+    step = deal * width
+    return [terms[first : first + step] for first in range(0, len(terms), step)][:_MOST_RUNS]
