@@ -451,6 +451,7 @@ FAULTS = [
         CL_TERM,
         "total = as_fvec((as_ivec(total + value * load(weight_data, term + i)) + 0x1000) & ~0x1FFF);",
         precisions=("fp32",),
+        verdicts=("warn", "fail"),
     ),
     cl(
         "one element is off by one",

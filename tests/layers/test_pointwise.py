@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from scipy import special
-from workbench.layers.bounded import Arithmetic, Bounded
 
 import workbench as wb
 from tests.layers.ncnn_causes import TRACED_IN

@@ -19,7 +19,11 @@ _LARGEST = 1 << 20  # elements; each suspect costs a run of the reference
 
 
 def diagnose(
-    main: Evidence, memory: Sequence[Finding], probing: Probing, weaker: Finding | None
+    main: Evidence,
+    memory: Sequence[Finding],
+    probing: Probing,
+    weaker: Finding | None,
+    is_probe: bool,
 ) -> list[Finding]:
     """The findings on a failure. `weaker` names an arithmetic that would make so large an error."""
     bad = _masks(main)[0]
@@ -36,7 +40,7 @@ def diagnose(
         if memory:
             return [*memory, *filter(None, [unwritten if main.unwritten is not None else None])]
         is_identity = unwritten and np.array_equal(main.actual, main.case.inputs[0])
-        if main.unwritten is None and not is_identity and (slip := _slip(main)):
+        if main.unwritten is None and not (is_identity or is_probe) and (slip := _slip(main)):
             return [slip]
         if unwritten and (main.unwritten is not None or not (knee := values.formula(main, bad))):
             where = first(position.lane, position.tail)
@@ -51,10 +55,12 @@ def diagnose(
         likeliest = (
             first(position.border)
             or term
+            or (_slip(main, is_probe) if is_probe else None)
             or _rough_slip(main)
             or first(position.broadcast, _lane_or_tail, values.scale)
             or values.whole_steps(main, bad)
             or _if_everywhere(weaker, main)
+            or _in_a_shared_sum(main)
             or values.formula(main, bad)
             or first(position.body, values.zeros)
             or readings.permutation(main, bad)
@@ -66,11 +72,13 @@ def diagnose(
     return list(filter(None, [likeliest or mismatch, also]))
 
 
-def _slip(evidence: Evidence) -> Finding | None:
+def _slip(evidence: Evidence, is_probe: bool = False) -> Finding | None:
     program = evidence.fitter.oracle.program
     is_large = max(node.size for node in program.live) > _LARGEST
+    tried = mutants(program) if is_large else suspects(program)
+    # Most of a probe's terms are absent, so it would fit the loss of those too.
     fit = evidence.fitter.best(
-        filter(lambda m: m.kind, mutants(program)) if is_large else suspects(program)
+        each for each in tried if each.kind and not (is_probe and each.drops)
     )
     return fit.finding if fit else None
 
@@ -86,6 +94,18 @@ def _if_everywhere(weaker: Finding | None, evidence: Evidence) -> Finding | None
     """An arithmetic is noisy in every channel, though it overflows only where values are large."""
     beyond = (evidence.error > evidence.budget / 2).reshape(len(evidence.error), -1)
     return weaker if weaker and (weaker.kind == "overflow" or beyond.any(1).mean() > 0.5) else None
+
+
+def _in_a_shared_sum(evidence: Evidence) -> Finding | None:
+    fitter, sums = evidence.fitter, evidence.fitter.oracle.program.sums
+    fitted = fitter.by_row()
+    if fitted is None or fitter.bad.size < 8 * sums[0].size or fitter.matches(fitted) is None:
+        return None
+    where = " or ".join(node.where for node in reversed(sums))
+    advice = "Check which terms it takes, and what is done with it afterwards."
+    return Finding(
+        "scale", f"each row is off as a whole, as if the sum at {where} were wrong. {advice}"
+    )
 
 
 def _slip_there(evidence: Evidence, bad: Array) -> Finding | None:

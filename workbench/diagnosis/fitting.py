@@ -9,13 +9,15 @@ import numpy as np
 from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
+from workbench.programs.graph import Node
 from workbench.programs.mutants import Mutant
+from workbench.programs.primitives import Reduce
 from workbench.reports.report import Finding
 from workbench.testcases.oracle import Oracle
 
 _SHARE = 0.95  # of the elements must agree with a mutant
 _BETTER = 3  # times nearer to the mutant than to the reference
-_STEPS = 4
+_STEPS = 12
 _ALIKE = 100  # the factor by which an error that lives on rounding may differ from its mutant's
 
 
@@ -50,10 +52,11 @@ class Fitter:
         return 2 * np.maximum(budget, typical) + np.finfo(np.float32).tiny
 
     def best(self, suspects: Iterable[Mutant]) -> Fit | None:
-        """Of slips that fit about as well, the first."""
+        """Of slips that fit about as well, the first that needs no amount fitted."""
         with np.errstate(all="ignore"):
             fits = [fit for each in suspects if not each.is_rough and (fit := self._fit(each))]
         least = min((fit.miss for fit in fits), default=0)
+        fits.sort(key=lambda fit: fit.amount != 1)
         return next((fit for fit in fits if fit.miss <= 1.5 * least + 0.05), None)
 
     def alike(self, suspects: Iterable[Mutant]) -> Fit | None:
@@ -94,13 +97,41 @@ class Fitter:
             parts.append(y.mean(1, keepdims=True) + gain[:, None] * centred)
         return np.concatenate(parts, axis=None)
 
+    def by_row(self) -> Array | None:
+        """The reference with the values that suit each row best, for sums that whole rows share."""
+        oracle, sums = self.oracle, self.oracle.program.sums
+        shared = (isinstance(n.op, Reduce) and n.operands[0].size == self.bad.size for n in sums)
+        if not (sums and all(shared) and np.isfinite(self.actual - oracle.expected).all()):
+            return None
+        axes = list(sums[0].op.axes)
+        places = np.arange(self.bad.size).reshape(sums[0].operands[0].shape)
+        rows = np.moveaxis(places, axes, range(-len(axes), 0)).reshape(sums[0].size, -1)
+
+        def nudged(node: Node) -> Array:
+            step = 1e-6 * (np.abs(oracle.values[node]).max() or 1)
+            moved = oracle.mutated(Mutant(node, None, "", lambda values: values[node] + step))
+            return np.nan_to_num(moved - oracle.expected, posinf=0, neginf=0)[rows]
+
+        ways = np.stack([nudged(node) for node in sums], -1)
+        ways /= np.linalg.norm(ways, axis=1, keepdims=True) + np.finfo(float).tiny
+        amounts = np.linalg.pinv(ways, 1e-4) @ (self.actual - oracle.expected)[rows][..., None]
+        fitted = oracle.expected.copy()
+        fitted[rows] += (ways @ amounts)[..., 0]
+        return fitted
+
     def _fit(self, mutant: Mutant) -> Fit | None:
-        amount, candidate = 1.0, self.oracle.mutated(mutant)
-        miss = self.matches(candidate)
-        if miss is None and mutant.says and self.bad.sum() > 2:
-            amount, candidate = self._refined(mutant, candidate)
-            miss = self.matches(candidate) if mutant.is_likely(amount) else None
-        return None if miss is None else Fit(mutant, amount, miss)
+        whole = self.oracle.mutated(mutant)
+        fits = [(self.matches(whole), 1.0)]
+        if mutant.says and self.bad.sum() > 2:
+            amount, candidate = self._refined(mutant, whole)
+            if (
+                amount != 1
+                and mutant.is_likely(amount)
+                and (miss := self.matches(candidate)) is not None
+            ):
+                fits.append((1.25 * miss, amount))
+        found = (Fit(mutant, amount, miss) for miss, amount in fits if miss is not None)
+        return min(found, key=lambda fit: fit.miss, default=None)
 
     def _refined(self, mutant: Mutant, candidate: Array) -> tuple[float, Array]:
         """The amount that fits best, by secants from none and a whole one."""
@@ -115,4 +146,9 @@ class Fitter:
                 break
             before, earlier, amount = amount, candidate, move + (amount if step else 0)
             candidate = self.oracle.mutated(mutant, amount)
+            for _ in range(_STEPS):  # too far: a variance has turned negative, say
+                if np.isnan(candidate).sum() <= np.isnan(earlier).sum():
+                    break
+                amount = (amount + before) / 2
+                candidate = self.oracle.mutated(mutant, amount)
         return amount, candidate

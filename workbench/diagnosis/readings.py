@@ -75,7 +75,7 @@ def _stops_short(evidence: Evidence, bad: Array) -> bool:
     layout = evidence.layout
     places = layout.read(np.arange(layout.blocks * layout.cstep * layout.pack))
     missed = places >= layout.blocks * layout.size * layout.pack
-    return bool(bad.sum() >= max(2, 0.9 * missed.sum()) and not (bad & ~missed).any())
+    return bool(bad.sum() >= max(2, 0.8 * missed.sum()) and not (bad & ~missed).any())
 
 
 def _fits(evidence: Evidence, bad: Array, candidate: Array, share: float = 0.95) -> bool:

@@ -2,24 +2,36 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 from workbench.diagnosis.fitting import Fit, Fitter
+from workbench.numerics.arrays import error_of
 from workbench.programs.graph import Node, term_shape
 from workbench.programs.mutants import missing, without
+from workbench.programs.primitives import Reduce
 from workbench.reports.report import Finding
 
 _FATES = (1, -1)  # as amounts of a mutant: dropped, and counted twice
 
 
-def named_term(
-    node: Node, term: int, single: Fitter, is_wrong: Callable[[int], bool]
-) -> Finding | None:
-    """`single` has the probe of that term alone. It is named only if other terms are right."""
+def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding | None:
+    """`probe` runs the kernel on some terms alone. This one is named only if others are right."""
+
+    @cache
+    def damage(term: int) -> float:
+        fitter = probe(term)
+        error, expected = fitter.oracle.error(fitter.actual), fitter.oracle.expected
+        return min(float(np.abs(error).max()), float(np.abs(expected).max()) or np.inf)
+
+    def is_wrong(other: int) -> bool:
+        return damage(other) > damage(term) / 4
+
     shape = term_shape(node)
-    if term == math.prod(shape):  # a bias comes after the others
-        mutant = None if is_wrong(term // 2) else missing(node, node.operands[2])
+    count = math.prod(shape)
+    if term == count:  # a bias comes after the others
+        mutant = missing(node, node.operands[2])
     else:
         index, terms = np.unravel_index(term, shape), np.ones(shape, bool)
         for axis, length in enumerate(shape):
@@ -27,11 +39,18 @@ def named_term(
             moved = ((*index[:axis], other, *index[axis + 1 :]) for other in others)
             if not all(is_wrong(int(np.ravel_multi_index(each, shape))) for each in moved):
                 terms &= np.indices(shape)[axis] == index[axis]
-        mutant = None if terms.all() else without(node, terms)
-    for amount in _FATES if mutant else ():
-        assert mutant is not None
-        if single.matches(single.oracle.mutated(mutant, amount), single.bad) is not None:
+        mutant = without(node, terms)
+    right = next((each for each in (count // 2, 0, count - 1) if not is_wrong(each)), None)
+    if right is None or (term < count and terms.all()):
+        return None
+    # A sum that divides is zero without its only term, so it gets a right one for company.
+    fitter = probe(term, right) if isinstance(node.op, Reduce) and mutant.says else probe(term)
+    for amount in _FATES if mutant.says else _FATES[:1]:
+        # Loosely, since a kernel that drops a term may leave it out of its count too.
+        arrays = (fitter.oracle.mutated(mutant, amount), fitter.oracle.expected)
+        left, whole = (np.fmin(error_of(each, fitter.actual), 1e30) for each in arrays)
+        if np.linalg.norm(left) < np.linalg.norm(whole) / 4:
             finding = Fit(mutant, amount, 0).finding
-            count = f"That is so in {single.bad.sum():,} of {single.bad.size:,} outputs of a probe."
-            return Finding(finding.kind, f"{finding.message} {count}")
+            seen = f"That is so in {fitter.bad.sum():,} of {fitter.bad.size:,} outputs of a probe."
+            return Finding(finding.kind, f"{finding.message} {seen}")
     return None

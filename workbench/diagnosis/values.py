@@ -80,12 +80,16 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
         else "Check the formula, and any clamp, for that range."
     )
     fits: list[tuple[int, int, int, str]] = []
+    share = np.median((evidence.error / np.abs(evidence.expected))[bad])
     for name, key in _keys(evidence):
         ends = key[bad].min(), key[bad].max()
         below, above = key[key < ends[0]], key[key > ends[1]]
         inside = (key >= ends[0]) & (key <= ends[1])
+        # Where the same share of error would not have shown, being right says nothing.
+        could_show = share * np.abs(evidence.expected[~inside]) > evidence.budget[~inside]
         if (
             np.isfinite(ends).any()
+            and (could_show.sum() > could_show.size / 4 or not share < 0.99)
             and (below.size or above.size)
             and beyond_chance(inside, bad, free=2 * bool(below.size and above.size), dense=0.6)
         ):

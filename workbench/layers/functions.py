@@ -7,7 +7,7 @@ import numpy as np
 from workbench.errors import require
 from workbench.layers.record import Param, Params
 from workbench.numerics.arrays import Array
-from workbench.programs.graph import Node, apply, maximum, minimum, reduce
+from workbench.programs.graph import Node, apply, guarded, maximum, minimum, reduce
 
 
 def exp(x: Node) -> Node:
@@ -56,15 +56,11 @@ def hard_swish(x: Node, alpha: float, beta: float) -> Node:
     return x * hard_sigmoid(x, alpha, beta)
 
 
-def guarded(x: Node, bad: float, instead: float) -> Node:
-    """`x`, with another value wherever it is `bad`."""
-    return apply("guard", lambda v: np.where(v == bad, instead, v), x, positive=bad == 0)
-
-
 def softmax(x: Node, along: dict[int, str], may_be_masked: bool = False) -> Node:
     """If it `may_be_masked`, a row of nothing but −∞ gives zeros."""
     top = reduce("max", x, along)
-    powers = exp(x - (guarded(top, -np.inf, 0) if may_be_masked else top).given())
+    top = (guarded(top, -np.inf, 0) if may_be_masked else top).given()
+    powers = exp(x - top)
     total = reduce("sum", powers, along)
     return powers / (guarded(total, 0, 1) if may_be_masked else total)
 

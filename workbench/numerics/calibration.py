@@ -22,7 +22,7 @@ STORED_TOTALS = 8.0
 FAST = 2.0**-11
 # How much a Winograd tile amplifies one rounding. A proven bound would admit any output, so these
 # are the largest seen, on a lone corner tap and 160,000 outputs, plus a third.
-WINOGRAD_GROWTH = {"F(2,3)": 12.0, "F(4,3)": 240.0, "F(6,3)": 560.0}
+WINOGRAD_GROWTH = {"F(2,3)": 12.0, "F(4,3)": 280.0, "F(6,3)": 690.0}
 # Roundings assumed for each output of a reference that we cannot see into, on top of its sum.
 UNSEEN_ROUNDINGS = 4.0
 

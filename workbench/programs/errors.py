@@ -19,7 +19,7 @@ class Level(Enum):
 
     USUAL = "one pass, and sums in an ordinary order: the budget"
     WORST = "any order, stores between passes, flushed subnormals and overflow: the limit"
-    SPILLING = "as WORST, and what is stored between passes may overflow too"
+    UNSORTED = "as WORST, with the terms of each sum in an ordinary order"
     LEANING = "as WORST, less the part of a sum's error that averages out over the outputs"
     EXACT_SUMS = "as WORST, for data on which no sum rounds"
 
@@ -95,6 +95,11 @@ class Model:
         return self.intermediates if loses and not (self.is_usual or self.is_wide) else None
 
     @property
+    def may_spill(self) -> bool:
+        """A store between passes may round unasked, but overflows only if it is declared."""
+        return self.precision.intermediates is not None
+
+    @property
     def ulps(self) -> float:
         """What one rounding costs."""
         return 1.0 if self.precision.rounding == "truncate" else 0.5
@@ -140,6 +145,6 @@ class Model:
 
     def staged(self, value: Array, error: Error, flushes: bool = True) -> Error:
         if self.staging:
-            error = self.narrowed(value, error, self.staging, self.level is Level.SPILLING)
+            error = self.narrowed(value, error, self.staging, self.may_spill)
         format = self.staging or self.arithmetic
         return self.flushed(value, error, format) if flushes else error

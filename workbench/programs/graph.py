@@ -34,7 +34,7 @@ from workbench.programs.primitives import (
 )
 
 _HERE = str(Path(__file__).parent)
-_LONGEST_QUOTE = 60  # characters
+_LONGEST_QUOTE = 48  # characters
 
 
 class Node:
@@ -161,6 +161,11 @@ def select(condition: Node, if_true: Any, if_false: Any) -> Node:
     return apply("select", np.where, condition, if_true, if_false)
 
 
+def guarded(x: Node, bad: float, instead: float) -> Node:
+    """`x`, with another value wherever it is `bad`."""
+    return apply("guard", lambda v: np.where(v == bad, instead, v), x, positive=bad == 0)
+
+
 def either(first: Node, second: Node) -> Node:
     return _pointwise(Either(), first, second)
 
@@ -198,7 +203,8 @@ def _quoted(code: CodeType, offset: int) -> str:
     first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
     line = linecache.getline(code.co_filename, first or 0).encode()
     text = line[start : end if first == last else None].decode().strip()
-    text = text if first == last and len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+    if first != last or len(text) > _LONGEST_QUOTE:
+        text = f"{text.partition('(')[0][:_LONGEST_QUOTE]}(...)"
     return f"{Path(code.co_filename).name}:{first} `{text}`"
 
 

@@ -104,8 +104,12 @@ def _of(node: Node, program: Program) -> Iterator[Mutant]:
                 is_rough=True,
             )
         case Add() if (term := _parameter(node)) and np.any(getattr(term.op, "value", True)):
-            yield missing(node, term)
+            yield (gone := missing(node, term))
+            if gone.kind == "formula":  # a wrong eps shows only where eps outweighs the rest
+                yield Mutant(node, None, "twice", lambda v: 2 * v[node] - gone.change(v))
         case Multiply() if _parameter(node) and node not in program.outputs:
+            slip = f"the constant factor at {node.where} is zero"
+            yield Mutant(node, "formula", slip, lambda values: np.zeros(()))
             yield _scaled(node, f"the product at {node.where}")
         case Function("maximum" | "minimum") if isinstance(last.op, Constant):
             if abs(last.op.value) >= FLOAT32.largest:
@@ -218,7 +222,15 @@ def _scaled(node: Node, what: str) -> Mutant:
 
     advice = "Check the constants, the divisor and any quantisation scale."
     slip = f"{what} is {SLIGHT:.0%} too large"
-    return Mutant(node, "scale", slip, lambda values: values[node] * (1 + SLIGHT), advice, says)
+    return Mutant(
+        node,
+        "scale",
+        slip,
+        lambda values: values[node] * (1 + SLIGHT),
+        advice,
+        says,
+        is_likely=lambda amount: abs(1 + amount * SLIGHT) > 1e-6,
+    )
 
 
 def missing(node: Node, term: Node) -> Mutant:

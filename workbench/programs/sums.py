@@ -13,6 +13,7 @@ from workbench.programs.graph import Node, spread_terms, term_shape
 from workbench.programs.primitives import Products, Reduce
 from workbench.programs.values import Values, value_of
 
+_NOTICEABLE = 2.0**-15  # like terms that can lose no more than this share are not looked for
 _TILE_REACH = 7  # F(6,3) has tiles of 8
 _TRANSFORM_RANGE = 256  # how far a transformed value can exceed those that it came from
 
@@ -89,11 +90,17 @@ def _own(
     if model.is_usual:
         return Error(roundoff**2 / 3 * (terms * usual + squares) + underflow, bound)
     peak = (magnitudes + size) / 2  # all the terms of one sign may come first
-    lean = calibration.LIKE_TERMS * terms * roundoff * np.where(size > 0, y * y / magnitudes, 0)
+    lean = terms * roundoff * np.where(size > 0, y * y / magnitudes, 0)
+    if isinstance(node.op, Reduce) and count * roundoff > _NOTICEABLE:
+        lean = np.fmin(lean, 4 * _alike(node, xs[0], format.ulp(magnitudes) * 2 * model.ulps))
+    lean = calibration.LIKE_TERMS * lean
     variance = lean * lean + roundoff**2 / 3 * y * y
     if level is not Level.LEANING:
-        partials = np.maximum(usual, peak * peak / 2)
+        partials = np.maximum(usual, peak * peak / 2) if level is Level.WORST else usual
         variance = variance + roundoff**2 / 3 * (terms * partials + squares) + underflow
+    if level is Level.WORST:
+        # Sorted neighbours round alike too, once they differ by less than an ulp of the sum.
+        variance += (calibration.LIKE_TERMS * np.fmin(terms * roundoff, 1) ** 2 * peak / 16) ** 2
     error = Error(variance, bound)
     # A product or a partial sum may be flushed, which loses no more than the terms come to.
     narrowest = max(format.smallest_normal, model.intermediates.smallest_normal)
@@ -105,10 +112,24 @@ def _own(
         stores = model.staging.epsilon * model.ulps
         variance = stores**2 / 3 * (totals * usual + squares * (terms > 1))
         error = error + Error(variance, (totals + 1) * stores * magnitudes)
-    spills = level is Level.SPILLING and model.staging
+    spills = model.staging and (model.may_spill or not getattr(node.op, "running", False))
     largest = min(format.largest, model.intermediates.largest if spills else np.inf)
     fits = peak + np.fmin(calibration.SIGMAS * np.sqrt(error.variance), peak) <= largest
     return error if fits.all() else Error(error.variance, np.where(fits, error.bound, np.nan))
+
+
+def _alike(node: Node, terms: Array, ulp: Array) -> Array:
+    """What the terms lose together, if they fall in the same place between multiples of an ulp.
+
+    A kernel may scale its terms first, so other steps near that ulp are tried too.
+    """
+
+    def at(step: Array) -> Array:
+        angles = (2 * np.pi * np.modf(terms / step)[0]).astype(np.float32)
+        parts = (value_of(node, [wave(angles) * (terms != 0)]) for wave in (np.cos, np.sin))
+        return np.hypot(*parts) * step / (2 * np.pi)
+
+    return np.max([at(ulp * factor) for factor in (1, 0.71, 1.37)], axis=0)
 
 
 def _winograd(node: Node, y: Array, xs: Sequence[Array], model: Model) -> Error:

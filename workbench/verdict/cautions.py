@@ -22,8 +22,6 @@ def percent(share: float) -> str:
 def named(weaker: Arithmetic, seen: Observation, declare: Precision) -> Finding:
     """`declare` is what the user would say."""
     size = f"the error is {percent(seen.relative_error)} of the output"
-    if weaker.level is Level.SPILLING:
-        return Finding("overflow", f"{_overflow(weaker.precision, seen)} Keep it in float32.")
     say = f"If that is meant, say precision={literal(declare.spelled)}."
     if cause := _overflow(weaker.precision, seen, must_show=True) or _stall(weaker.precision, seen):
         return Finding("overflow", f"{weaker.name} explains it: {cause} {say}")

@@ -107,9 +107,10 @@ class Decision:
                 findings=tuple(self.memory),
                 summary=self._summary(self.own, evidence),
             )
-        # The case's own data is the better witness, unless a weaker arithmetic could excuse it.
-        is_own = not self.doubtful or (self.doubtful[0] is self.own and self.own.is_gross)
-        seen = self.own if is_own else self.doubtful[-1]
+        seen = self.doubtful[-1] if self.doubtful else self.own
+        # The case's own data is the better witness, unless it shows only a weaker arithmetic.
+        if self.own in self.doubtful and (seen.is_probe or self.own.is_gross):
+            seen = self.own
         evidence = evidence if seen is self.own else seen.evidence(self.declared)
 
         def probing() -> tuple[Evidence | None, Finding | None]:
@@ -121,7 +122,7 @@ class Decision:
         weaker = (
             named(arithmetic, seen, arithmetic.precision) if arithmetic and self.doubtful else None
         )
-        findings = diagnose(_wrongest(evidence), self.memory, probing, weaker)
+        findings = diagnose(_wrongest(evidence), self.memory, probing, weaker, seen.is_probe)
         report = Report(
             verdict="fail", findings=tuple(findings), summary=self._summary(seen, evidence)
         )

@@ -52,10 +52,10 @@ class Observation:
 
     @cached_property
     def _comparable(self) -> tuple[Array, Array]:
-        """The size of the error and of the answer, where that is a number that can be stored."""
-        size = np.abs(self.oracle.expected)
-        fits = (size <= self.oracle.largest) & (size < np.inf)
-        return np.where(fits, np.fmin(np.abs(self.error), 1e100), 0), np.where(fits, size, 0)
+        """The size of the error, and of as much of the answer as can be stored."""
+        size = np.minimum(np.abs(self.oracle.expected), self.oracle.largest)
+        counts = ~np.isnan(size) & (np.isfinite(self.oracle.expected) | (self.error != 0))
+        return np.where(counts, np.fmin(np.abs(self.error), 1e100), 0), np.where(counts, size, 0)
 
     @cached_property
     def relative_error(self) -> float:
@@ -103,21 +103,14 @@ class Observation:
                 return True
         return False
 
-    def likeness(self, emulated: Precision) -> float:
-        """How well the error correlates with the one that this arithmetic really makes."""
-        theirs = self.oracle.error(self.oracle.emulated(emulated))
-        both = np.isfinite(theirs + self.error)
-        ours, theirs = self.error[both], theirs[both]
-        # In relative terms, lest a few large elements decide it.
-        scale = np.maximum(np.abs(self.oracle.expected[both]), rms(self.oracle.expected[both]))
-        with np.errstate(all="ignore"):
-            ours, theirs = ours / scale, theirs / scale
-            return float(np.nan_to_num(ours @ theirs / np.sqrt((ours @ ours) * (theirs @ theirs))))
-
     def budget(self, precision: Precision) -> Array:
         """Finite: where a result is open, a difference of a few percent is worth no remark."""
-        usual, worst = (self.oracle.allowance(precision, n).bound for n in (Level.USUAL, Level.WORST))
-        return np.minimum(np.where(usual < np.inf, usual, calibration.GROSS * self._comparable[1]), worst)
+        usual, worst = (
+            self.oracle.allowance(precision, n).bound for n in (Level.USUAL, Level.WORST)
+        )
+        return np.minimum(
+            np.where(usual < np.inf, usual, calibration.GROSS * self._comparable[1]), worst
+        )
 
     def wrong(self, precision: Precision, level: Level = Level.WORST) -> Array:
         """The elements that count against the kernel, once it is known that some do."""

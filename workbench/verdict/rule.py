@@ -1,12 +1,14 @@
 """The rule: which arithmetic, declared or weaker, explains what a kernel gave."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from workbench.numerics import calibration
-from workbench.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from workbench.numerics.formats import ARITHMETIC_FORMATS, BFLOAT16, FLOAT16, FLOAT32
 from workbench.numerics.precision import WINOGRAD, Precision
 from workbench.options import Options
 from workbench.programs.errors import Level, Model
@@ -14,7 +16,15 @@ from workbench.programs.mutants import suspects
 from workbench.programs.primitives import Function, Products
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import place
-from workbench.verdict.observation import Observation, in_deviations, rms
+from workbench.verdict import marks
+from workbench.verdict.observation import Observation, rms
+
+_OPERANDS = (
+    ("operands of 11 bits, TF32 or float16", "tf32", None),
+    ("operands truncated to TF32", "tf32", "truncate"),
+    ("float16 operands", "float16", None),
+    ("bfloat16 operands", "bfloat16", None),
+)
 
 
 @dataclass(frozen=True)
@@ -23,123 +33,113 @@ class Arithmetic:
 
     precision: Precision
     name: str = ""
-    level: Level = Level.WORST
+    mark: Callable[[Observation], bool] = lambda seen: True
     emulated: Precision | None = None  # it makes this very error, and not only one as large
-    holds: Format | None = None  # every result is a value of this format
 
     def explains(self, seen: Observation) -> bool:
-        return seen.is_explained_by(self.precision, self.level)
+        """An excuse does not get the worst order of summation on top."""
+        return seen.is_explained_by(self.precision, Level.UNSORTED if self.name else Level.WORST)
 
 
 def weaker_than(declared: Precision, oracle: Oracle) -> Iterator[Arithmetic]:
     """Those that could change this program's result, each one step away."""
     program, model = oracle.program, Model(declared, Level.WORST)
-    products = [node for node in program.sums if isinstance(node.op, Products)]
-    if model.staging:
-        yield Arithmetic(declared, f"a {model.staging.name} intermediate", Level.SPILLING)
+    products = [node.op for node in program.sums if isinstance(node.op, Products)]
+
+    def emulable(name: str, **changes: Any) -> Arithmetic:
+        emulated = Precision(**changes)
+        mark = partial(marks.resembles, emulated)
+        return Arithmetic(replace(declared, **changes), name, mark, emulated)
+
+    if model.staging == FLOAT16 and not model.may_spill:
+        yield Arithmetic(replace(declared, intermediates="float16"), "a float16 intermediate")
     if declared.rounding != "truncate":
-        truncates = Precision(rounding="truncate")
-        yield Arithmetic(
-            replace(declared, rounding="truncate"), "a truncating store", emulated=truncates
-        )
-    if declared.functions != "fast" and (names := _fast_functions(oracle)):
+        yield emulable("a truncating store", rounding="truncate")
+    functions = (node.op for node in program.live if isinstance(node.op, Function))
+    names = " or ".join(dict.fromkeys(op.name for op in functions if op.fast is not None))
+    if names and declared.functions != "fast":
         yield Arithmetic(replace(declared, functions="fast"), f"a fast approximation of {names}")
-    for name, words, rounding in _OPERANDS if products else ():
-        emulated = Precision(operands=name, rounding=rounding or declared.rounding)
-        operands = Model(emulated, Level.WORST).operands
-        assert operands is not None
-        if name != declared.operands and operands != model.intermediates:
-            weaker = replace(declared, operands=name, rounding=emulated.rounding)
-            yield Arithmetic(weaker, words, emulated=emulated)
+    for name, operands, rounding in _OPERANDS if products else ():
+        if operands != declared.operands and ARITHMETIC_FORMATS[operands] != model.intermediates:
+            yield emulable(name, operands=operands, rounding=rounding or declared.rounding)
     for format in (
         each for each in (FLOAT16, BFLOAT16) if each.epsilon > model.accumulator.epsilon
     ):
-        if declared.format in (FLOAT32, format) and (program.sums or declared.format == FLOAT16):
-            words = f"a {format.name} accumulator" if program.sums else "float16 arithmetic"
-            yield Arithmetic(replace(declared, accumulator=format.name), words)
+        narrow, is_stored = replace(declared, accumulator=format.name), format == declared.format
+        if program.sums:
+            # bfloat16 is so noisy that it would excuse most things, unless the results are of it.
+            is_rare = format == BFLOAT16 and not is_stored
+            mark = (
+                partial(marks.is_held_in, format)
+                if is_rare
+                else partial(marks.is_in_the_sums, narrow)
+            )
+            yield Arithmetic(narrow, f"a {format.name} accumulator", mark)
+        elif narrow.arithmetic == FLOAT16:
+            yield Arithmetic(narrow, "float16 arithmetic")
         for accumulator in (FLOAT32, format) if format.epsilon > declared.format.epsilon else ():
             stored = Precision(storage=format.name, accumulator=accumulator.name)
             if place(oracle.case, Options(precision=stored)).precision.storage == format.name:
-                what = "operands and results" if accumulator == FLOAT32 else "arithmetic throughout"
+                what = "operands and results" if accumulator == FLOAT32 else "throughout"
                 stored = replace(stored, operands=format.name if products else None)
-                yield Arithmetic(stored, f"{format.name} {what}", holds=format)
-    if any(node.op.dilations for node in products):
+                yield Arithmetic(stored, f"{format.name} {what}", partial(marks.is_held_in, format))
+    if any(op.dilations for op in products):
         for tile in WINOGRAD[("direct", *WINOGRAD).index(declared.algorithm) :]:
-            yield Arithmetic(replace(declared, algorithm=tile), f"Winograd {tile}")
-
-
-_OPERANDS = (
-    ("tf32", "operands of 11 bits, TF32 or float16", None),
-    ("tf32", "operands truncated to TF32", "truncate"),
-    ("float16", "float16 operands", None),
-    ("bfloat16", "bfloat16 operands", None),
-)
-
-
-def _fast_functions(oracle: Oracle) -> str:
-    functions = (node.op for node in oracle.program.live if isinstance(node.op, Function))
-    return " or ".join(dict.fromkeys(op.name for op in functions if op.fast is not None))
+            mark = partial(marks.has_tiles, int(tile[2]))
+            yield Arithmetic(replace(declared, algorithm=tile), f"Winograd {tile}", mark)
+        if model.intermediates == FLOAT32:  # it loses too little for its tiles to stand out
+            yield Arithmetic(replace(declared, algorithm=WINOGRAD[-1]), "a Winograd transform")
 
 
 def is_declared(declared: Precision, seen: Observation) -> bool:
-    """The declared arithmetic explains it, and no weaker one leaves its very mark on it."""
+    """The declared arithmetic explains it, and it is not the very error of a weaker one."""
     if not seen.is_explained_by(declared):
         return False
     if seen.is_within(declared, Level.USUAL) or seen.oracle.independent < 4 * calibration.FEWEST:
         return True
-    marks = (each.emulated for each in weaker_than(declared, seen.oracle))
-    return not any(seen.likeness(each) > calibration.LIKENESS for each in marks if each)
+    emulations = filter(None, (each.emulated for each in weaker_than(declared, seen.oracle)))
+    return not any(marks.likeness(each, seen) > calibration.LIKENESS for each in emulations)
 
 
 def tightest(
     declared: Precision, own: Observation, doubtful: Sequence[Observation]
 ) -> Arithmetic | None:
     """The weaker arithmetic that explains all that the declared one does not, if there is one."""
-    if any(_is_a_slip(declared, seen) for seen in doubtful):
-        return None
     steps = list(weaker_than(declared, own.oracle))
-    fast = next((each for each in steps if each.precision.functions != declared.functions), None)
+    if all(seen.is_explained_by(declared) for seen in doubtful):
+        steps = [each for each in steps if each.emulated]
+    fast = [each for each in steps if each.precision == replace(declared, functions="fast")]
     pairs = [
-        replace(
-            each,
-            precision=replace(each.precision, functions="fast"),
-            name=f"{each.name} and {fast.name}",
-        )
-        for each in steps
-        if fast and each is not fast
+        replace(a, precision=replace(a.precision, functions="fast"), name=f"{a.name} and {b.name}")
+        for a in steps
+        for b in fast
+        if a is not b
     ]
 
     def looseness(each: Arithmetic) -> tuple[bool, float]:
-        seen = doubtful[0]
-        is_usual = seen.is_within(each.precision, Level.USUAL) or not seen.oracle.program.sums
-        noise = seen.oracle.allowance(each.precision, each.level)
-        return not (is_usual or each.emulated or each.level is Level.SPILLING), rms(noise.deviation)
+        """One that is known by its very error comes first."""
+        noise = doubtful[0].oracle.allowance(each.precision, Level.UNSORTED)
+        return each.emulated is None, rms(noise.deviation)
 
     for candidates in (steps, pairs):
-        if fitting := [each for each in candidates if _excuses(each, own, doubtful)]:
-            return min(fitting, key=looseness)
+        if fitting := [each for each in candidates if _excuses(each, declared, own, doubtful)]:
+            is_a_slip = any(_is_a_slip(declared, seen) for seen in doubtful)
+            return None if is_a_slip else min(fitting, key=looseness)
     return None
 
 
-def _excuses(weaker: Arithmetic, own: Observation, doubtful: Sequence[Observation]) -> bool:
-    if weaker.holds and not all(_holds(weaker.holds, seen) for seen in doubtful):
+def _excuses(
+    weaker: Arithmetic, declared: Precision, own: Observation, doubtful: Sequence[Observation]
+) -> bool:
+    if not (all(map(weaker.explains, doubtful)) and weaker.mark(doubtful[0])):
         return False
-    if not all(map(weaker.explains, doubtful)):
-        return False
-    # Where it overflows, nothing is left to resemble it.
-    if weaker.emulated and all(np.isfinite(seen.error).all() for seen in doubtful):
-        if max(seen.likeness(weaker.emulated) for seen in doubtful) < calibration.RESEMBLANCE:
-            return False
-    gross = [seen for seen in doubtful if seen is not own and seen.is_gross]
-    if not gross or weaker.level is Level.SPILLING:
+    is_gross = any(seen.is_gross for seen in doubtful if seen is not own)
+    if not is_gross or weaker.precision.intermediates != declared.intermediates:
         return True
     # On added data it may run out of range. But then it must show on the case's own data too.
-    usual = rms(in_deviations(own.error, own.oracle.allowance(weaker.precision, Level.USUAL)))
-    return usual > calibration.TOO_GOOD and not any(seen.is_probe for seen in gross)
-
-
-def _holds(format: Format, seen: Observation) -> bool:
-    return np.array_equal(format.round(seen.actual), seen.actual, equal_nan=True)
+    usual = own.oracle.allowance(weaker.precision, Level.USUAL)
+    known = usual.bound < np.inf
+    return rms(own.error[known]) > calibration.TOO_GOOD * rms(usual.deviation[known])
 
 
 def _is_a_slip(declared: Precision, seen: Observation) -> bool:
@@ -147,9 +147,7 @@ def _is_a_slip(declared: Precision, seen: Observation) -> bool:
     independent, fitter = seen.oracle.independent, seen.fitter(declared)
     if independent < calibration.FEWEST or seen.is_within(declared):
         return False
-    channels = sum(len(y) for y in seen.outputs)
-    with np.errstate(all="ignore"):
-        if independent >= 4 * calibration.FEWEST * channels:
-            if fitter.matches(fitter.by_channel()) is not None:
-                return True
+    has_long_channels = independent >= 4 * calibration.FEWEST * sum(map(len, seen.outputs))
+    if has_long_channels and fitter.matches(fitter.by_channel()) is not None:
+        return True
     return fitter.best(suspects(seen.oracle.program)) is not None

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from workbench.diagnosis.fitting import Fitter
 from workbench.diagnosis.terms import named_term
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array
@@ -231,13 +232,11 @@ class Search:
         return None, None
 
     def _named(self, probes: Probes, width: int, single: "_Attempt") -> Finding | None:
-        def is_wrong(term: int) -> bool:
-            other = self._attempt(probes, np.array([term]), width, single.variant)
-            return not other.seen.is_within(self.precision)
+        def probe(*terms: int) -> Fitter:
+            attempt = self._attempt(probes, np.array(terms), width, single.variant)
+            return attempt.seen.fitter(self.precision)
 
-        with np.errstate(all="ignore"):
-            fitter = single.seen.fitter(self.precision)
-            return named_term(probes.node, int(single.terms[0]), fitter, is_wrong)
+        return named_term(probes.node, int(single.terms[0]), probe)
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,8 @@ class Ncnn(Backend):
     largest_tile: ClassVar[str] = "F(6,3)"
 
     def declares(self, case: Case, precision: Precision) -> Precision:
-        precision, p = replace(precision, functions="fast"), case.params
+        stores = precision.intermediates or precision.format.name
+        precision, p = replace(precision, functions="fast", intermediates=stores), case.params
         is_3x3 = p.get("kernel_w") == p.get("kernel_h") == 3 and p.stride_w == p.stride_h == 1
         # Groups of several channels each run as a Convolution.
         is_dense = case.layer.startswith("Convolution") and p.get("group", 0) < p.num_output

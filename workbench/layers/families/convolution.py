@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from workbench.errors import require
 from workbench.layers import int8_convolution as int8
 from workbench.layers.functions import activated, activation_params, check_activation, fused
@@ -23,23 +21,14 @@ from workbench.layers.record import (
     per_channel,
     sample,
 )
-from workbench.layers.windows import (
-    Window,
-    axes_of,
-    check_fit,
-    pads,
-    patches,
-    spatial_axes,
-    split_padding,
-)
-from workbench.numerics.arrays import Array, Shape
+from workbench.layers.windows import axes_of, check_fit, pads, split_padding
+from workbench.numerics.arrays import Shape
+from workbench.programs.convolution import Window, convolve
 from workbench.programs.graph import (
     Node,
 )
-from workbench.programs.primitives import Products
 
 SAME_UPPER, SAME_LOWER = -233, -234
-_COLUMN_ELEMENTS = 1 << 20  # of the im2col matrix, at a time
 _OPERANDS = ("weight_data", "bias_data")
 
 
@@ -118,42 +107,6 @@ def weight_specs(p: Params) -> dict[str, Weight]:
     if p.bias_term:
         weights["bias_data"] = Weight((p.num_output,))
     return int8.weight_specs(p, weights) if int8.is_int8(p) else weights
-
-
-def _by_im2col(
-    geometry: list[Window], group: int, weight: Array, padded: Array, bias: Any, product: Any
-) -> Array:
-    """Multiply the weights by the im2col matrix, a few rows of the output at a time."""
-    outputs, rank, view = len(weight), len(geometry), patches(padded, geometry)
-    matrix = weight.reshape(group, outputs // group, -1)
-    start = None if bias is None else bias.reshape(group, -1, 1)
-    rows = geometry[0].outputs
-    step = max(1, _COLUMN_ELEMENTS * rows // view.size)
-    parts = []
-    for first in range(0, rows, step):
-        columns = view[(slice(None),) * (rank + 1) + (slice(first, first + step),)]
-        parts.append(product(matrix, columns.reshape(group, matrix.shape[-1], -1), start))
-    return np.concatenate(parts, -1).reshape(outputs, *(window.outputs for window in geometry))
-
-
-def convolve(
-    padded: Node,
-    weight: Node,
-    bias: Node | None,
-    geometry: list[Window],
-    group: int,
-    mirrored: bool = False,
-    **traits: Any,
-) -> Node:
-    def function(weights: Array, *rest: Any) -> Array:
-        taps = tuple(range(2, weights.ndim))
-        return _by_im2col(geometry, group, np.flip(weights, taps) if mirrored else weights, *rest)
-
-    terms = ("input channel", *(f"tap {axis}" for axis in spatial_axes(len(geometry))))
-    shape = (weight.shape[0], *(window.outputs for window in geometry))
-    start = () if bias is None else (bias.reshape(-1, *[1] * len(geometry)),)
-    op = Products(function, dict(enumerate(terms, 1)), **traits)
-    return Node(op, (weight, padded, *start), shape)
 
 
 def _reference(

@@ -6,11 +6,12 @@ import numpy as np
 
 from workbench.errors import require
 from workbench.layers.families import convolution
-from workbench.layers.families.convolution import SAME_UPPER, convolve
+from workbench.layers.families.convolution import SAME_UPPER
 from workbench.layers.functions import activated, check_activation, fused
 from workbench.layers.record import Layer, Param, Params, Sample, Shapes, flag, sample
-from workbench.layers.windows import SIDES, Window, pads, split_padding
+from workbench.layers.windows import SIDES, pads, split_padding
 from workbench.numerics.arrays import Array, Shape
+from workbench.programs.convolution import Window, convolve
 from workbench.programs.graph import (
     Node,
 )

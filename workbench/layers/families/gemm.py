@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.errors import require
-from workbench.layers.functions import guarded
 from workbench.layers.quantization import (
     LARGEST,
     USUAL_SCALES,
@@ -22,6 +21,7 @@ from workbench.numerics.arrays import Array, Shape
 from workbench.programs.graph import (
     Node,
     divide,
+    guarded,
     matmul,
     reduce,
 )

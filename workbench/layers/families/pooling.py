@@ -6,8 +6,9 @@ import numpy as np
 
 from workbench.errors import require
 from workbench.layers.record import Layer, Param, Params, Shapes, check_rank, flag, sample
-from workbench.layers.windows import Window, axes_of, check_fit, pads, split_padding
+from workbench.layers.windows import axes_of, check_fit, pads, split_padding
 from workbench.numerics.arrays import Array, Shape
+from workbench.programs.convolution import Window
 from workbench.programs.graph import Node, coefficient, constant, joined, reduce
 
 MAX, AVERAGE = 0, 1

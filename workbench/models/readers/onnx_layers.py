@@ -10,9 +10,10 @@ import numpy as np
 from workbench.layers.families.deconvolution import swapped
 from workbench.layers.families.pooling import AVERAGE, MAX, VALID
 from workbench.layers.families.reduction import MEAN, SUM
-from workbench.layers.windows import SIDES, Window, spatial_axes, split_padding
+from workbench.layers.windows import SIDES, split_padding
 from workbench.models.graph import Outputs, Work, borrowing
 from workbench.numerics.arrays import Array
+from workbench.programs.convolution import Window, spatial_axes
 
 
 @dataclass(frozen=True)

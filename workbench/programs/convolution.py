@@ -1,0 +1,86 @@
+"""A grouped convolution in any number of dimensions, as one node of products."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workbench.numerics.arrays import Array
+from workbench.programs.graph import Node
+from workbench.programs.primitives import Products
+
+_COLUMN_ELEMENTS = 1 << 20  # of the im2col matrix, at a time
+
+
+@dataclass(frozen=True)
+class Window:
+    length: int  # of the input
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def outputs(self) -> int:
+        return (self.before + self.length + self.after - self.extent) // self.stride + 1
+
+    @property
+    def same_padding(self) -> int:
+        """The padding that makes ceil(length / stride) outputs. It is negative if none is needed."""
+        return self.extent + (self.length - 1) // self.stride * self.stride - self.length
+
+
+def spatial_axes(rank: int) -> str:
+    return "dhw"[-rank:]
+
+
+def _patches(padded: Array, windows: Sequence[Window]) -> Array:
+    """A (channel, *kernel, *output) view of an input that has its padding."""
+    rank = len(windows)
+    axes = tuple(range(1, rank + 1))
+    view = np.lib.stride_tricks.sliding_window_view(padded, [w.extent for w in windows], axes)
+    steps = [*(w.stride for w in windows), *(w.dilation for w in windows)]
+    view = view[(slice(None), *(slice(None, None, step) for step in steps))]
+    return view.transpose(0, *range(rank + 1, 2 * rank + 1), *axes)
+
+
+def _by_im2col(
+    geometry: list[Window], group: int, weight: Array, padded: Array, bias: Any, product: Any
+) -> Array:
+    """Multiply the weights by the im2col matrix, a few rows of the output at a time."""
+    outputs, rank, view = len(weight), len(geometry), _patches(padded, geometry)
+    matrix = weight.reshape(group, outputs // group, -1)
+    start = None if bias is None else bias.reshape(group, -1, 1)
+    rows = geometry[0].outputs
+    step = max(1, _COLUMN_ELEMENTS * rows // view.size)
+    parts = []
+    for first in range(0, rows, step):
+        columns = view[(slice(None),) * (rank + 1) + (slice(first, first + step),)]
+        parts.append(product(matrix, columns.reshape(group, matrix.shape[-1], -1), start))
+    return np.concatenate(parts, -1).reshape(outputs, *(window.outputs for window in geometry))
+
+
+def convolve(
+    padded: Node,
+    weight: Node,
+    bias: Node | None,
+    geometry: list[Window],
+    group: int,
+    mirrored: bool = False,
+    **traits: Any,
+) -> Node:
+    def function(weights: Array, *rest: Any) -> Array:
+        taps = tuple(range(2, weights.ndim))
+        return _by_im2col(geometry, group, np.flip(weights, taps) if mirrored else weights, *rest)
+
+    terms = ("input channel", *(f"tap {axis}" for axis in spatial_axes(len(geometry))))
+    shape = (weight.shape[0], *(window.outputs for window in geometry))
+    start = () if bias is None else (bias.reshape(-1, *[1] * len(geometry)),)
+    op = Products(function, dict(enumerate(terms, 1)), **traits)
+    return Node(op, (weight, padded, *start), shape)
