@@ -42,6 +42,7 @@ class Fitter:
     precision: Precision
     actual: Array
     bad: Array
+    other: "Fitter | None" = None  # the same kernel on other data, which a slip must fit too
 
     @cached_property
     def slack(self) -> Array:
@@ -85,6 +86,14 @@ class Fitter:
         if not _BETTER * np.median(misses[bad]) < np.median(error_of(expected, self.actual)[bad]):
             return None
         return float(np.sqrt(np.mean(np.fmin(shares, 2) ** 2)))
+
+    def allows(self, mutant: Mutant, amount: float) -> bool:
+        """Loosely, since the amount was fitted to other data."""
+        candidate = self.oracle.mutated(mutant, amount)
+        change = np.nan_to_num(np.abs(candidate - self.oracle.expected), nan=0, posinf=0)
+        return bool(
+            np.mean(error_of(candidate, self.actual) > 2 * self.slack + change / 4) < 1 - _SHARE
+        )
 
     def by_channel(self) -> Array:
         """The reference with the gain and the offset that suit each channel best."""
@@ -130,7 +139,11 @@ class Fitter:
                 and (miss := self.matches(candidate)) is not None
             ):
                 fits.append((1.25 * miss, amount))
-        found = (Fit(mutant, amount, miss) for miss, amount in fits if miss is not None)
+        found = (
+            Fit(mutant, amount, miss)
+            for miss, amount in fits
+            if miss is not None and (self.other is None or self.other.allows(mutant, amount))
+        )
         return min(found, key=lambda fit: fit.miss, default=None)
 
     def _refined(self, mutant: Mutant, candidate: Array) -> tuple[float, Array]:

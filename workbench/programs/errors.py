@@ -133,8 +133,8 @@ class Model:
         is_tiny = (size - error.bound < format.smallest_normal) & (size + error.bound > 0)
         if not is_tiny.any():
             return error
-        lost = is_tiny * np.fmin(size + error.bound, format.smallest_normal)
-        return error + Error(lost * lost, lost)
+        lost = np.where(is_tiny, size, 0)  # in place of the error so far, not on top of it
+        return Error(np.maximum(error.variance, lost * lost / 3), np.maximum(error.bound, lost))
 
     def computed(self, value: Array, error: Error, flushes: bool = True) -> Error:
         """After one addition or multiplication, and any store of its result."""

@@ -154,6 +154,8 @@ def _of_terms(node: Node, program: Program) -> Iterator[Mutant]:
                 lambda count: f"{what} counts {count:.0f} element(s) of padding",
                 is_likely=lambda count: count > 0 and _is_whole(count),
             )
+            # Where one element of padding cannot be seen, much of it still can.
+            yield Mutant(node, None, "", lambda v: v[node] + count / 8 * _as_padding(x, node, v))
         slip = f"{what} overflows float16"
         yield Mutant(
             node,

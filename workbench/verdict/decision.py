@@ -122,7 +122,11 @@ class Decision:
         weaker = (
             named(arithmetic, seen, arithmetic.precision) if arithmetic and self.doubtful else None
         )
-        findings = diagnose(_wrongest(evidence), self.memory, probing, weaker, seen.is_probe)
+        main, other = _wrongest(evidence), self._other_witness(seen)
+        main = replace(
+            main, fitter=replace(main.fitter, other=other and other.fitter(self.declared))
+        )
+        findings = diagnose(main, self.memory, probing, weaker, seen.is_probe)
         report = Report(
             verdict="fail", findings=tuple(findings), summary=self._summary(seen, evidence)
         )
@@ -133,6 +137,17 @@ class Decision:
             report,
             findings=(_shown_by(findings[0], seen), *findings[1:]),
             counterexample=replace(report, case=seen.oracle.case, tensors=tensors),
+        )
+
+    def _other_witness(self, seen: Observation) -> Observation | None:
+        """One set of data may fit several slips: a small wrong eps looks just like a gain."""
+        if seen is not self.own:
+            return self.own
+        if self.run is None or self.memory or seen.is_gross:
+            return None
+        added = Search(seen.oracle, self.declared, self.run).observations(probes=False)
+        return next(
+            (each for each in added if each.is_gross and not each.is_within(self.declared)), None
         )
 
     def _summary(self, seen: Observation, evidence: list[Evidence]) -> str:

@@ -86,7 +86,7 @@ class Search:
         # The oracle may have been made for another pack.
         return Observation(oracle.placed(self.own.placement), self.run(oracle.case), data, is_probe)
 
-    def observations(self) -> Iterator[Observation]:
+    def observations(self, probes: bool = True) -> Iterator[Observation]:
         """Those on added data that may be evidence against the kernel."""
         precision, margin = self.precision, calibration.MARGIN
         left = [
@@ -94,7 +94,7 @@ class Search:
             for each in mutants(self.own.program)
             if each.applies(precision) and not self._shown_by_own(each)
         ]
-        for node in self._sums():
+        for node in self._sums() if probes else ():
             if not self._is_plain(node) and (plan := self._plan(node)):
                 self.is_blind = False
                 self.shown.update(each for each in left if each.drops and each.node is node)
