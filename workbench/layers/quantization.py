@@ -7,7 +7,7 @@ import numpy as np
 from workbench.layers.domain import Domain, Stretched
 from workbench.layers.record import Params, Weight
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.precision import in_float32
+from workbench.numerics.formats import FLOAT16
 from workbench.programs.graph import (
     Node,
     apply,
@@ -29,7 +29,9 @@ def int8_weight(shape: Shape) -> Weight:
 
 def summing_integers(p: Params, placement: Placement) -> Placement:
     """A `place` hook. An int32 sum does not fit float16, so only the storage can be narrow."""
-    return replace(placement, precision=in_float32(placement.precision))
+    if placement.precision.arithmetic != FLOAT16:
+        return placement
+    return replace(placement, precision=replace(placement.precision, accumulator="float32"))
 
 
 def nearest_int8(values: Array) -> Array:
@@ -76,4 +78,4 @@ def descale(input_scale: Node, weight_scales: Node) -> Node:
 def dequantized(sums: Node, scale: Node, bias: Node | None = None) -> Node:
     """sums * scale + bias. The last two must already broadcast against the sums."""
     y = sums * scale
-    return y if bias is None else y + bias
+    return (y if bias is None else y + bias).wide()

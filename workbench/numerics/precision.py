@@ -1,6 +1,6 @@
 """The arithmetic that a kernel declares. The names such as "fp16s" are presets of it."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from workbench.errors import one_of, require
@@ -104,10 +104,3 @@ SINGLE = PRESETS["fp32"]
 
 def as_precision(value: Any) -> Precision:
     return value if isinstance(value, Precision) else PRESETS[one_of("precision", value, PRESETS)]
-
-
-def in_float32(precision: Precision) -> Precision:
-    """The same storage, with everything between the load and the store in float32."""
-    if precision.format.bits != 16:
-        return precision
-    return replace(precision, accumulator="float32", intermediates="float32")

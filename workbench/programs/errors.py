@@ -66,7 +66,7 @@ def within(bound: Any) -> Error:
 class Model:
     precision: Precision
     level: Level
-    is_wide: bool = False  # for what is folded in float32
+    is_wide: bool = False  # for what stays in float32
 
     @property
     def is_usual(self) -> bool:

@@ -21,7 +21,6 @@ from workbench.programs.primitives import (
     Add,
     Constant,
     Either,
-    Folded,
     Function,
     Given,
     Input,
@@ -31,6 +30,7 @@ from workbench.programs.primitives import (
     Products,
     Reduce,
     Via,
+    Wide,
 )
 
 _HERE = str(Path(__file__).parent)
@@ -93,8 +93,8 @@ class Node:
     def given(self) -> Node:
         return _pointwise(Given(), self)
 
-    def folded(self) -> Node:
-        return _pointwise(Folded(), self)
+    def wide(self) -> Node:
+        return _pointwise(Wide(), self)
 
     def __neg__(self) -> Node:
         return apply("negative", np.negative, self)
@@ -243,7 +243,7 @@ class Program:
     @cached_property
     def wide(self) -> set[Node]:
         """Those that stay in float32 at any precision."""
-        return set(ancestors(n.operands[0] for n in self.nodes if isinstance(n.op, Folded)))
+        return set(ancestors(n.operands[0] for n in self.nodes if isinstance(n.op, Wide)))
 
     @cached_property
     def positive(self) -> set[Node]:

@@ -15,7 +15,6 @@ from workbench.programs.primitives import (
     Add,
     Constant,
     Either,
-    Folded,
     Function,
     Input,
     Move,
@@ -24,6 +23,7 @@ from workbench.programs.primitives import (
     Products,
     Reduce,
     Via,
+    Wide,
 )
 from workbench.programs.sums import multiplied, summed
 from workbench.programs.values import Values, value_of
@@ -113,7 +113,7 @@ def _error_of(
             return Error(
                 np.fmax(first.variance, second.variance), np.maximum(first.bound, second.bound)
             )
-        case Folded():
+        case Wide():
             return model.computed(y, errors[0])
         case Opaque():
             return estimated(node.op, y, xs, model)
@@ -216,6 +216,9 @@ def _function(op: Function, y: Array, xs: list[Array], error: Error, model: Mode
     error = model.rounded(floored, error, format, ulps)
     if op.fast is not None and model.precision.functions == "fast":
         loss = calibration.FAST * (floored + op.fast) + 4 * format.epsilon * op.fast
+        if any(np.isinf(x).any() for x in xs):  # it may take infinity for the largest number
+            saturated = op.function(*(np.clip(x, -FLOAT32.largest, FLOAT32.largest) for x in xs))
+            loss = loss + 2 * np.nan_to_num(np.abs(saturated - y), posinf=0)
         error = error + within(np.where(size < np.inf, loss + FLOAT32.smallest_normal, 0))
     if model.is_usual:
         return error

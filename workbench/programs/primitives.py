@@ -88,8 +88,8 @@ class Given:
 
 
 @primitive
-class Folded:
-    """Its operand, which is worked out in float32 when the weights are loaded."""
+class Wide:
+    """Its operand, which is worked out in float32 at any precision, as folded weights are."""
 
 
 @primitive
@@ -104,4 +104,4 @@ class Opaque:
 
 Primitive = Any
 # Only the first operand of these has a say in the value.
-ANNOTATIONS = (Via, Either, Given, Folded)
+ANNOTATIONS = (Via, Either, Given, Wide)

@@ -14,7 +14,6 @@ from workbench.programs.graph import Node, Program, is_sum, term_shape
 from workbench.programs.primitives import (
     Add,
     Constant,
-    Folded,
     Function,
     Input,
     Move,
@@ -22,6 +21,7 @@ from workbench.programs.primitives import (
     Opaque,
     Products,
     Reduce,
+    Wide,
 )
 
 Feeds = Mapping[int | str, Array]
@@ -84,7 +84,7 @@ def emulation(program: Program, precision: Precision) -> Callable[[Node, Sequenc
             ]
         if is_sum(node) and accumulator.bits < FLOAT32.bits:
             return _sums_in_order(node, operands, partial(_in_order, accumulator))
-        rounds = isinstance(node.op, Constant | Add | Multiply | Function | Reduce | Folded)
+        rounds = isinstance(node.op, Constant | Add | Multiply | Function | Reduce | Wide)
         value = value_of(node, operands)
         return (
             rounded(value, precision.arithmetic) if rounds and node not in program.wide else value

@@ -38,4 +38,4 @@ class Placement:
         tensors = (*self.inputs, *self.outputs)
         if not any(layout.dtype in FORMATS for layout in tensors):
             return tensors[0].dtype
-        return str(replace(self.precision, rounding=None, intermediates=None))
+        return str(replace(self.precision, rounding=None))

@@ -49,9 +49,7 @@ def cautions(precision: Precision, seen: Observation, is_declared: bool) -> Iter
             "inconclusive",
             f"{undefined.sum():,} element(s) differ where NaN or infinity leaves the result open.",
         )
-    rest = Observation(
-        oracle, tuple(oracle.split(np.where(undefined, oracle.expected, seen.actual)))
-    )
+    rest = seen.apart_from(undefined)
     is_usual = rest.is_within(precision, Level.USUAL) and not (differs & ~undefined).any()
     if is_usual or not rest.is_gross:
         return

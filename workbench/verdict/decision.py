@@ -37,7 +37,11 @@ class Decision:
             is_harmed = bool(self.memory) or any(map(np.any, self.unwritten))
             arithmetic = self._explanation(adds=not is_harmed)
             is_undeclared = arithmetic and arithmetic.precision != self.declared
-            is_too_much = is_undeclared and self.own in self.doubtful and self.own.is_gross
+            is_too_much = (
+                is_undeclared
+                and self.own in self.doubtful
+                and self.own.is_gross_beyond(self.declared)
+            )
             evidence = self.own.evidence(self.declared, self.unwritten)
             if arithmetic is None or is_too_much or is_harmed:
                 report = self._failure(evidence, arithmetic)

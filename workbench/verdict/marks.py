@@ -15,11 +15,16 @@ from workbench.verdict.observation import Observation, admits, rms
 def likeness(emulated: Precision, seen: Observation) -> float:
     """How well the error correlates with the one that this arithmetic really makes."""
     theirs = seen.oracle.error(seen.oracle.emulated(emulated))
-    both = np.isfinite(theirs + seen.error)
+    limit = seen.oracle.allowance(seen.oracle.placement.precision).bound
+    both = np.isfinite(theirs + seen.error + limit) & (
+        np.abs(seen.oracle.expected) <= seen.oracle.largest
+    )
     # In relative terms, lest a few large elements decide it.
     scale = np.maximum(np.abs(seen.oracle.expected[both]), rms(seen.oracle.expected[both]))
     ours, theirs = seen.error[both] / scale, theirs[both] / scale
-    return float(np.nan_to_num(ours @ theirs / np.sqrt((ours @ ours) * (theirs @ theirs))))
+    return float(
+        np.nan_to_num(ours @ theirs / np.sqrt((ours @ ours) * (theirs @ theirs)), posinf=0)
+    )
 
 
 def resembles(emulated: Precision, seen: Observation) -> bool:

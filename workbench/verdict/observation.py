@@ -1,6 +1,6 @@
 """What a kernel gave on one set of data, and the tests of whether an arithmetic explains it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -74,6 +74,15 @@ class Observation:
             if is_long and (lost > (2 * gross) ** 2 * np.maximum(whole, typical**2)).any():
                 return True
         return False
+
+    def apart_from(self, elements: Array) -> "Observation":
+        """As if those were right."""
+        outputs = self.oracle.split(np.where(elements, self.oracle.expected, self.actual))
+        return replace(self, outputs=tuple(outputs)) if elements.any() else self
+
+    def is_gross_beyond(self, declared: Precision) -> bool:
+        """It is gross even without the elements that this precision leaves open."""
+        return self.apart_from(np.isinf(self.oracle.allowance(declared).bound)).is_gross
 
     def is_within(self, precision: Precision, level: Level = Level.WORST) -> bool:
         return admits(self.oracle, self.oracle.allowance(precision, level), self.error)

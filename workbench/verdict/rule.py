@@ -133,7 +133,7 @@ def _excuses(
 ) -> bool:
     if not (all(map(weaker.explains, doubtful)) and weaker.mark(doubtful[0])):
         return False
-    is_gross = any(seen.is_gross for seen in doubtful if seen is not own)
+    is_gross = any(seen.is_gross_beyond(declared) for seen in doubtful if seen is not own)
     if not is_gross or weaker.precision.intermediates != declared.intermediates:
         return True
     # On added data it may run out of range. But then it must show on the case's own data too.

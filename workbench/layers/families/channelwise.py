@@ -67,8 +67,8 @@ def _deviation(variance: Array) -> Array:
 def _batch_norm(p: Params, x: Node, **weights: Node) -> Node:
     slope, mean, variance, bias = (per_channel(weights[name], x) for name in _batch_norm_weights(p))
     deviation = apply("sqrt", _deviation, variance + p.eps, ulps=3)
-    gain, shift = (slope / deviation).folded(), (bias - slope * mean / deviation).folded()
-    return either(x * gain + shift, (x - mean.folded()) * gain + bias.folded())
+    gain, shift = (slope / deviation).wide(), (bias - slope * mean / deviation).wide()
+    return either(x * gain + shift, (x - mean.wide()) * gain + bias.wide())
 
 
 LAYERS = (
