@@ -114,16 +114,22 @@ class Model:
         return EXACT if fits.all() else with_store.unless(fits)
 
     def rounded(
-        self, value: Array, error: Error, format: Format, ulps: float, overflows: bool = True
+        self,
+        value: Array,
+        error: Error,
+        format: Format,
+        ulps: float,
+        overflows: bool = True,
+        times: float = 1,
     ) -> Error:
-        """After an operation that is off by `ulps`. Zero and infinity stay as they are."""
+        """After an operation that is off by `ulps`, or at worst `times` that. Zero and infinity stay."""
         size = np.abs(value)
         reach = size + error.bound
         own = np.where((reach > 0) & (size < np.inf), ulps * format.ulp(reach), 0)
         if overflows and not self.is_usual and not size.max() <= format.largest / 2:
             may_overflow = np.fmin(reach, 2 * size) > format.largest
             own = np.where(may_overflow & (size < np.inf), np.inf, own)
-        return error + within(own)
+        return error + Error(own * own / 3, own * times)
 
     def flushed(self, value: Array, error: Error, format: Format) -> Error:
         """A device may turn a subnormal into zero."""
@@ -140,11 +146,13 @@ class Model:
         """After one addition or multiplication, and any store of its result."""
         if self.is_usual:
             return self.narrowed(value, error, self.arithmetic)
-        error = self.rounded(value, error, self.arithmetic, calibration.ROUNDINGS / 2)
+        error = self.rounded(value, error, self.arithmetic, self.ulps, times=calibration.ROUNDINGS)
         return self.staged(value, error, flushes)
 
     def staged(self, value: Array, error: Error, flushes: bool = True) -> Error:
         if self.staging:
-            error = self.narrowed(value, error, self.staging, self.may_spill)
+            error = self.rounded(
+                value, error, self.staging, self.ulps, self.may_spill, calibration.ROUNDINGS
+            )
         format = self.staging or self.arithmetic
         return self.flushed(value, error, format) if flushes else error

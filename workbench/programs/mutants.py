@@ -156,15 +156,9 @@ def _of_terms(node: Node, program: Program) -> Iterator[Mutant]:
             )
             # Where one element of padding cannot be seen, much of it still can.
             yield Mutant(node, None, "", lambda v: v[node] + count / 8 * _as_padding(x, node, v))
-        slip = f"{what} overflows float16"
-        yield Mutant(
-            node,
-            None,
-            slip,
-            lambda v: _ranged(v[node], FLOAT16),
-            applies=lambda p: p.accumulator != "float16",
-        )
+        yield _overflowing(node)
         if isinstance(x.op, Multiply) and x.operands[0] is x.operands[1]:
+            yield _overflowing(x)
             root = x.operands[0]
             root = root.operands[0] if isinstance(root.op, Via) else root
             if isinstance(root.op, Add) and root.operands[1].shape == node.shape:
@@ -201,6 +195,13 @@ def without(node: Node, terms: Array) -> Mutant:
 
     amounts = says if neutral == 0 else None
     return Mutant(node, "term", says(1), change, _LOOP, amounts, drops=True, is_likely=_is_whole)
+
+
+def _overflowing(node: Node) -> Mutant:
+    def applies(precision: Precision) -> bool:
+        return "float16" not in (precision.accumulator, precision.intermediates)
+
+    return Mutant(node, None, "float16", lambda v: _ranged(v[node], FLOAT16), applies=applies)
 
 
 def _is_whole(amount: float) -> bool:

@@ -54,7 +54,7 @@ def noise(
     )
     with np.errstate(all="ignore"):
         for node in program.nodes:
-            here = wide if node in program.wide else model
+            here = wide if node in program.wide and not isinstance(node.op, Via) else model
             if isinstance(node.op, Input):
                 error = _loaded(values[node], inputs[node.op.key], here)
             else:
@@ -106,8 +106,9 @@ def _error_of(
             return summed(node, y, xs, errors, model)
         case Via(stored):
             format = (stored and model.staging) or model.arithmetic
-            size = np.where(np.isfinite(xs[1] + errors[1].bound), np.abs(xs[1]), np.nan)
-            return errors[0] + within(calibration.ROUNDINGS * format.roundoff * size)
+            error = model.rounded(xs[1], EXACT, format, calibration.ROUNDINGS * model.ulps, False)
+            is_known = np.isfinite(xs[1] + errors[1].bound)
+            return errors[0] + Error(error.variance, np.where(is_known, error.bound, np.nan))
         case Either():
             first, second = errors
             return Error(

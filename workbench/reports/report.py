@@ -98,8 +98,12 @@ class Report:
         return max((overview.relative_error for overview in self.overviews), default=float("nan"))
 
     def without_tensors(self) -> Report:
-        other = self.counterexample and replace(self.counterexample.without_tensors(), case=None)
-        return replace(self, tensors=(), kept=self.overviews, counterexample=other)
+        return replace(self, tensors=(), kept=self.overviews, counterexample=None)
+
+    @property
+    def shown(self) -> Report:
+        """The one whose tensors a picture should show."""
+        return self.counterexample or self
 
     @property
     def backend_name(self) -> str:

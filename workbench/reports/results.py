@@ -147,6 +147,7 @@ def as_row(report: Report) -> dict[str, Any]:
         "case": case and repr(case),
         "backend": report.backend_name,
         **{name: getattr(report.options, name) for name in vars(Options())},
+        "precision": str(report.options.precision),
         "verdict": report.verdict,
         "kind": first and first.kind,
         "message": first and first.message,

@@ -121,7 +121,6 @@ def _not_run(error: Exception) -> Report:
 
 
 def _labelled(report: Report, trial: Trial, settings: dict[str, Any]) -> Report:
-    how: dict[str, Any] = {"options": trial.options, "backend": trial.backend}
-    other = report.counterexample
-    other = other and replace(other, **how, settings=settings | {"probe": False}, ran=report.ran)
-    return replace(report, **how, case=trial.original, settings=settings, counterexample=other)
+    other = report.counterexample and replace(report.counterexample, options=trial.options)
+    how: dict[str, Any] = {"options": trial.options, "backend": trial.backend, "settings": settings}
+    return replace(report, **how, case=trial.original, counterexample=other)

@@ -10,12 +10,13 @@ from workbench.diagnosis.evidence import Evidence
 from workbench.numerics.arrays import Array, is_float
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
+from workbench.programs.mutants import mutants
 from workbench.reports.report import Finding, Report
 from workbench.testcases.case import Case
 from workbench.verdict.cautions import blindness, cautions, named
 from workbench.verdict.observation import Observation, in_deviations, rms
 from workbench.verdict.rule import Arithmetic, is_declared, tightest
-from workbench.verdict.search import Search, survivors
+from workbench.verdict.search import Search, would_fail
 
 _HALVINGS = 24
 
@@ -73,12 +74,17 @@ class Decision:
         findings += cautions(precision, self.own, self.own not in self.doubtful)
         if (search is None or search.is_blind) and (blind := blindness(precision, self.own)):
             findings.append(blind)
-        left = survivors(self.own.oracle, precision)
+        slips = [each for each in mutants(self.own.oracle.program) if each.kind]
+        left = [each for each in slips if not would_fail(self.own.oracle, each, precision, 1)]
+        unseen = tuple(each.slip for each in left if not (search and each in search.shown))
+        worth = f"{len(slips) - len(unseen)} of {len(slips)} likely slips would have failed"
+        worth += "; report.survivors has the rest." if unseen else "."
         return Report(
             verdict="warn" if findings else "pass",
             findings=tuple(findings),
             summary=self._summary(self.own, evidence),
-            survivors=tuple(each.slip for each in left if not (search and each in search.shown)),
+            survivors=unseen,
+            notes=(worth,),
         )
 
     def _weaker(self, arithmetic: Arithmetic) -> Finding:

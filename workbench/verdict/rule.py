@@ -60,7 +60,9 @@ def weaker_than(declared: Precision, oracle: Oracle) -> Iterator[Arithmetic]:
     if names and declared.functions != "fast":
         yield Arithmetic(replace(declared, functions="fast"), f"a fast approximation of {names}")
     for name, operands, rounding in _OPERANDS if products else ():
-        if operands != declared.operands and ARITHMETIC_FORMATS[operands] != model.intermediates:
+        format, held = ARITHMETIC_FORMATS[operands], model.intermediates
+        loses = format.epsilon > held.epsilon or format.largest < held.largest / 2
+        if operands != declared.operands and loses:
             yield emulable(name, operands=operands, rounding=rounding or declared.rounding)
     for format in (
         each for each in (FLOAT16, BFLOAT16) if each.epsilon > model.accumulator.epsilon

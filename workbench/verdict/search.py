@@ -44,11 +44,6 @@ def would_fail(
     )
 
 
-def survivors(oracle: Oracle, precision: Precision) -> list[Mutant]:
-    named = (each for each in mutants(oracle.program) if each.kind)
-    return [each for each in named if not would_fail(oracle, each, precision, 1)]
-
-
 @lru_cache(maxsize=32)
 def _memory(*key: Any) -> dict[Any, Any]:
     """What is known of the added data for one program and storage, whatever a case's own data is."""

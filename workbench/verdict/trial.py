@@ -105,7 +105,7 @@ class Trial:
             (finding,) = fault.args
             finding = replace(finding, message=f"on added data, {finding.message}")
             report = Decision(own, self.declared, None, unwritten, [finding]).report()
-        notes = (custom.NOTE,) if self.case.reference else ()
+        notes = (custom.NOTE,) if self.case.reference else report.notes
         return replace(report, input_rounding=self._input_rounding(), notes=notes)
 
     def _under_rule(self, own: Observation, settings: dict[str, Any]) -> Report:

@@ -42,6 +42,7 @@ def _report(
 ) -> Any:
     from workbench.views.panels import Panels, chosen_overview
 
+    report = report.shown
     overview = chosen_overview(report, output, metric, channel, depth) if report.overviews else None
     return Panels().draw(report, overview, metric)
 

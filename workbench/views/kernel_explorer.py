@@ -98,9 +98,10 @@ class KernelExplorer(Controls):
         self.data = _dropdown("data", [*GENERATORS, _AS_GIVEN], 150)
         named = [(_backend_label(each), each or _GIVEN_OUTPUTS) for each in dict.fromkeys(backends)]
         self.backend = _dropdown("back end", named, 230)
+        precisions = dict.fromkeys([*PRECISIONS, *(each.options.precision for each in given)])
         self.pack, self.precision = (
             _dropdown("pack", PACKS, 110),
-            _dropdown("precision", PRECISIONS, 160),
+            _dropdown("precision", [(str(each), each) for each in precisions], 160),
         )
         self.cells = {
             (pack, precision): self._cell(pack, precision)

@@ -77,6 +77,7 @@ class ReportView(Controls):
         with self.updating():
             self.report = report
             self.text.value = f'<div style="line-height: 1.35">{report._repr_html_()}</div>'
+            report = report.shown
             overviews = report.overviews
             if overviews:
                 overview = chosen_overview(report, output, "budget", None, None)
@@ -95,8 +96,8 @@ class ReportView(Controls):
     def pointed(self, event: dict[str, Any]) -> None:
         element = self.panels.element_at(event["dataX"], event["dataY"])
         self.readout.value = _HINT if element is None else self.panels.describe(element)
-        if element is not None and event["type"] == "click" and self.report.tensors:
-            _, depths, h, w = as_volume(self.report.overviews[self.output.value].shape)
+        if element is not None and event["type"] == "click" and self.report.shown.tensors:
+            _, depths, h, w = as_volume(self.report.shown.overviews[self.output.value].shape)
             with self.updating():
                 self.channel.value, self.depth.value = divmod(
                     int(element["index"]) // (h * w), depths
@@ -104,7 +105,7 @@ class ReportView(Controls):
                 self._draw()
 
     def _draw(self) -> None:
-        report, metric, overview = self.report, self.metric.value, None
+        report, metric, overview = self.report.shown, self.metric.value, None
         if report.overviews:
             plane = (self.channel.value, self.depth.value) if report.tensors else (None, None)
             overview = chosen_overview(report, self.output.value, metric, *plane)

@@ -65,7 +65,8 @@ def _deviation(variance: Array) -> Array:
 
 
 def _batch_norm(p: Params, x: Node, **weights: Node) -> Node:
-    slope, mean, variance, bias = (per_channel(weights[name], x) for name in _batch_norm_weights(p))
+    columns = (per_channel(weights[name], x) for name in _batch_norm_weights(p))
+    slope, mean, variance, bias = (w.via(w) for w in columns)  # a kernel may narrow them itself
     deviation = apply("sqrt", _deviation, variance + p.eps, ulps=3)
     gain, shift = (slope / deviation).wide(), (bias - slope * mean / deviation).wide()
     return either(x * gain + shift, (x - mean.wide()) * gain + bias.wide())
