@@ -7,8 +7,11 @@ from collections import Counter
 import workbench as wb
 from benchmarks import correct
 from benchmarks.faults import FAULTS, PRECISIONS
+from benchmarks.value_faults import VALUE_FAULTS
 from workbench.progress import progress_bar
 from workbench.testcases.data import GENERATORS
+
+CATALOGUES = {"edits of the built-in kernels": FAULTS, "faults that need other data": VALUE_FAULTS}
 
 
 def score_faults(faults):
@@ -29,45 +32,42 @@ def score_faults(faults):
                 if not caught or kind != fault.kind:
                     print(f"  {fault.name} ({fault.kind}), {precision}: {report.verdict}, {kind}")
             bar.update()
-    return tally
+    return tally | {"all": sum(tally.values(), Counter())}
 
 
-def false_alarms():
-    """The verdicts on correct implementations, and the reports that failed."""
+def correct_runs():
+    """The reports on correct implementations."""
     kernels = [
         wb.backend(correct.implementation(order, fused), isolate=False)
         for order, fused in itertools.product(correct.ORDERS, (False, True))
     ]
-    cases = [case.replace(data=data) for case in correct.cases() for data in GENERATORS]
-    sweep = wb.sweep(cases, kernels, precision=PRECISIONS)
-    return Counter(report.verdict for report in sweep), sweep.failures
+    for case, data in itertools.product(correct.cases(), GENERATORS):
+        yield from wb.sweep(case.replace(data=data), kernels, precision=PRECISIONS, memory=None)
 
 
 def main():
-    tally = score_faults(FAULTS)
-    tally["all"] = sum(tally.values(), Counter())
-    print(f"\n{len(FAULTS)} faulty kernels\n")
-    print(
-        "| Precision | Runs | Caught | Right kind first | Caught by ncnn's epsilon |\n|---|---|---|---|---|"
-    )
-    for precision, counts in tally.items():
-        shares = (
-            f"{counts[k]} ({counts[k] / counts['faults']:.1%})"
-            for k in ("caught", "named", "epsilon")
-        )
-        print(f"| {precision} | {counts['faults']} | {' | '.join(shares)} |")
-    verdicts, failures = false_alarms()
-    print(
-        f"\nCorrect implementations: {verdicts.total()} runs, {dict(verdicts)}",
-        *failures[:10],
-        sep="\n",
-    )
-    total = tally["all"]
-    return (
-        total["caught"] < 0.98 * total["faults"]
-        or total["named"] < 0.9 * total["faults"]
-        or bool(failures)
-    )
+    is_short = False
+    for title, faults in CATALOGUES.items():
+        tally = score_faults(faults)
+        print(f"\n{len(faults)} {title}\n")
+        print("| Precision | Runs | Caught | Right kind first | Caught by ncnn's epsilon |")
+        print("|---|---|---|---|---|")
+        for precision, counts in tally.items():
+            shares = (
+                f"{counts[k]} ({counts[k] / counts['faults']:.1%})"
+                for k in ("caught", "named", "epsilon")
+            )
+            print(f"| {precision} | {counts['faults']} | {' | '.join(shares)} |")
+        total = tally["all"]
+        is_short |= total["caught"] < total["faults"] or total["named"] < 0.97 * total["faults"]
+    verdicts = Counter()
+    for report in correct_runs():
+        verdicts[report.verdict] += 1
+        if report.failed:
+            print(report)
+    print(f"\nCorrect implementations: {verdicts.total()} runs, {dict(verdicts)}")
+    alarms = verdicts.total() - verdicts["pass"]
+    return is_short or alarms > verdicts["warn"] or alarms >= 0.02 * verdicts.total()
 
 
 if __name__ == "__main__":

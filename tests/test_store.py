@@ -60,7 +60,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": 2}, "has format 2"),
+        ({"format": 3}, "has format 3"),
         ({"records": [["Popen", {}]]}, "damaged"),
         ({"result": {"array": ["<f8", [10**12], 0]}}, "damaged"),
         ({"result": {"array": ["|O", [1], 0]}}, "damaged"),
@@ -116,6 +116,16 @@ def test_format_1_traces_and_plans_still_open(tmp_path):
     assert wb.load(tmp_path / "again.wb").to_frame().equals(trace.to_frame())
 
 
+def test_format_2_still_opens():
+    """These files must never be written again."""
+    warned, failed = (wb.load(FIXTURES.with_name("format-2") / f"{n}.wb") for n in ("warn", "fail"))
+    assert warned.options.precision == wb.Precision(functions="fast")
+    assert warned.arithmetic == wb.Precision(functions="fast", operands="tf32")
+    assert any("the clamp to 6" in each for each in warned.survivors)
+    assert np.isnan(failed.counterexample.actual[0]).any() and np.isfinite(failed.actual).all()
+    assert wb.heatmap(failed).png()
+
+
 def test_a_result_keeps_what_made_it_when_it_is_saved_again(tmp_path, monkeypatch):
     monkeypatch.setattr("platform.python_version", lambda: "later")
     for name in ("report", "judged", "sweep", "trace", "plan"):
@@ -128,7 +138,7 @@ def test_a_result_keeps_what_made_it_when_it_is_saved_again(tmp_path, monkeypatc
 def test_the_fixtures_hold_every_kind_of_record():
     """So that no field can be renamed or dropped without a migration."""
     kinds = set()
-    for path in FIXTURES.iterdir():
+    for path in FIXTURES.parent.glob("format-*/*.wb"):
         assert repr(wb.load(path))
         with zipfile.ZipFile(path) as archive:
             kinds |= {kind for kind, _ in json.loads(archive.read("workbench.json"))["records"]}

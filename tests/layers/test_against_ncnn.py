@@ -15,9 +15,10 @@ LAYERS = [name for name, record in sorted(records().items()) if record.in_ncnn]
 
 
 def assert_agrees(case):
-    reports = [wb.check(case, "ncnn", pack=pack, memory=None) for pack in (1, 8)]
+    reports = wb.sweep(case, "ncnn", pack=[1, 8], memory=None)
     for report in reports:
-        assert not report.failed or cause_for(case), report
+        # Added data is of the same layer and parameters, so a cause is looked for in the same way.
+        assert not report.failed or cause_for(report.shown.case), report
     assert reports[0].verdict != "skip" or cause_for(case), reports[0]
 
 

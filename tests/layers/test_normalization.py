@@ -45,7 +45,7 @@ def last_square_dropped(rows):
     return mean, ((rows - mean)[:, :-1] ** 2).sum(1, keepdims=True) / rows.shape[1]
 
 
-def checked(layer, moments, precision="fp32", data="uniform", folded=False):
+def checked(layer, moments, precision="fp32", data="uniform", folded=False, probe=True):
     keywords, size = NORMS[layer]
     keywords = dict(keywords)
 
@@ -65,13 +65,16 @@ def checked(layer, moments, precision="fp32", data="uniform", folded=False):
             return (y.reshape(x.shape) * gamma + beta).astype(np.float32)
 
     case = wb.case(layer, *keywords.pop("inputs"), data=data, **keywords)
-    return wb.check(case, wb.backend(kernel, isolate=False), pack=4, precision=precision)
+    return wb.check(
+        case, wb.backend(kernel, isolate=False), pack=4, precision=precision, probe=probe
+    )
 
 
 @pytest.mark.parametrize("layer", CENTRED)
 def test_a_one_pass_variance_fails_only_where_it_cancels(layer):
-    assert checked(layer, one_pass).verdict == "pass"
-    assert checked(layer, one_pass, data="offset").verdict == "fail"
+    assert checked(layer, one_pass, probe=False).verdict == "pass"
+    assert checked(layer, one_pass, data="offset", probe=False).verdict == "fail"
+    assert "in one pass" in checked(layer, one_pass).findings[0].message
 
 
 @pytest.mark.parametrize("moments", [two_pass, welford])
@@ -80,7 +83,7 @@ def test_a_sound_variance_never_fails(layer, moments):
     for data in GENERATORS:
         for precision in ("fp32", "bf16s", "fp16a"):
             for folded in (False, True):
-                report = checked(layer, moments, precision, data, folded)
+                report = checked(layer, moments, precision, data, folded, probe=data == "uniform")
                 assert report.verdict in ("pass", "warn"), report
 
 

@@ -130,11 +130,10 @@ def test_each_row_has_its_own_scale():
 
 
 def test_doubt_about_a_tie_reaches_the_integer_sum():
-    x, weights, one = (
-        Bounded(np.array(values), Arithmetic()) for values in ([[2.5, 1.2]], [[7.0], [100.0]], 1.0)
-    )
-    sums = quantization.integer_matmul(quantization.to_int8(x, one), weights)
-    assert (sums.value.item(), sums.budget.item(), sums.limit.item()) == (121, 0, 7)
+    weights = {"weight_data": np.int8([7, 100])}
+    weights |= {"weight_data_int8_scales": [1.0], "bottom_blob_int8_scales": [1.0]}
+    case = wb.case("InnerProduct", [2.5, 1.2], num_output=1, int8_scale_term=1, weights=weights)
+    assert [wb.judge(case, [y]).failed for y in (121.0, 114.0, 107.0)] == [False, False, True]
 
 
 def filled(layer, length, value, **keywords):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.correct import assert_correct
 from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.data import GENERATORS
 
@@ -19,8 +20,7 @@ def test_the_rounded_reference_is_never_a_fault(layer):
     for case in itertools.islice(itertools.cycle(cases), max(len(cases), 50)):
         data, precision = next(variants)
         report = wb.check(case.replace(data=data), "reference", pack=4, precision=precision)
-        assert report.verdict in ("pass", "warn"), report
-        assert all((b <= limit).all() for b, limit in zip(report.budget, report.limit, strict=True))
+        assert_correct(report)
 
 
 @pytest.mark.parametrize("layer", wb.layer_names())

@@ -4,24 +4,6 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from benchmarks.faults import FAULTS
-
-FIRST_OF_EACH_KIND = {fault.kind: fault.name for fault in reversed(FAULTS)}
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        pytest.param(
-            f, id=f.name, marks=() if FIRST_OF_EACH_KIND[f.kind] == f.name else pytest.mark.full
-        )
-        for f in FAULTS
-    ],
-)
-def test_the_catalogue(fault, opencl):
-    report = fault.check(fault.kernel(), fault.precisions[0])
-    assert report.verdict in fault.verdicts, report
-    assert report.findings[0].kind == fault.kind, report
 
 
 def changed(index, change):
@@ -108,7 +90,11 @@ def test_a_column_that_still_holds_the_input_is_named_in_a_tiny_tensor():
 def test_a_small_bug_is_not_called_narrow_arithmetic():
     case = wb.case("MatMul", (8, 200), (200, 8))
     a, b = case.inputs
-    assert wb.judge(case, a[:, :-1] @ b[:-1]).findings[0].kind == "mismatch"
+    assert (
+        wb.judge(case, a[:, :-1] @ b[:-1])
+        .findings[0]
+        .message.startswith("the term at k=199 is dropped")
+    )
     case = wb.case("TanH", (8, 40))
     assert wb.judge(case, np.tanh(case.inputs[0]) + 0.003).findings[0].kind == "formula"
 

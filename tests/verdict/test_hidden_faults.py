@@ -20,8 +20,8 @@ def rows(case):
 EXTREMES = [
     (wb.case("Pooling", (8, 7, 7), global_pooling=1), np.max, "input h=6, input w=6"),
     (wb.case("Pooling", (64, 57, 57), global_pooling=1), np.max, "input h=56, input w=56"),
-    (wb.case("Pooling", (4, 7, 7), kernel_w=7), np.max, "input h=6, input w=6"),
-    (wb.case("Reduction", (1, 1027), operation=4), np.max, "input h=0, input w=1026"),
+    (wb.case("Pooling", (4, 7, 7), kernel_w=7), np.max, "tap h=6, tap w=6"),
+    (wb.case("Reduction", (1, 1027), operation=4), np.max, "input w=1026"),
     (wb.case("Reduction", (3, 300), operation=5, reduce_all=0, axes=[1]), np.min, "input w=299"),
 ]
 
@@ -38,7 +38,7 @@ def test_a_maximum_is_probed(case, extreme, last, precision):
     assert report().verdict == "pass"
     dropped, from_zero = report(slice(-1)), report(initial=0)
     assert (dropped.verdict, dropped.findings[0].kind) == ("fail", "term")
-    assert f"{last} is missed" in dropped.findings[0].message
+    assert f"{last} is dropped from the m" in dropped.findings[0].message
     assert (from_zero.verdict, from_zero.findings[0].kind) == ("fail", "formula")
 
 

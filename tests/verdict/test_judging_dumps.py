@@ -44,7 +44,8 @@ def test_a_fault_that_gives_short_numbers_is_not_taken_for_printing(wrong):
 def test_a_forgotten_precision_is_pointed_out(ran, said):
     case = wb.case("TanH", (8, 9, 7))
     report = wb.judge(case, wb.run(case, "reference", precision=ran), precision=said)
-    assert (report.verdict, report.findings[0].kind) == ("fail", "rounding")
+    assert (report.verdict, report.findings[0].kind) == ("warn", "rounding")
+    assert report.arithmetic.preset == ran
     assert f'say precision="{ran}"' in str(report)
 
 
@@ -53,13 +54,15 @@ def test_a_remainder_loop_without_its_bias_is_named():
     (y,) = wb.run(case, "reference")
     y[16:] -= case.weights["bias_data"][16:, None, None]
     tail, term = wb.judge(case, y).findings
-    assert (tail.kind, term.message) == ("tail", "in those elements the bias is missing.")
+    assert (
+        tail.kind == "tail" and "in those elements the bias (bias_data) is missing" in term.message
+    )
 
 
 def test_the_explorer_judges_the_same_outputs_at_another_precision():
     case = wb.case("TanH", (8, 9, 7))
     explorer = wb.explore(wb.judge(case, wb.run(case, "reference", precision="bf16s")))
-    assert (explorer.report.verdict, explorer.backend.label) == ("fail", "given outputs")
+    assert (explorer.report.verdict, explorer.backend.label) == ("warn", "given outputs")
     explorer.precision.value = "bf16s"
     assert explorer.report.verdict == "pass"
 

@@ -1,14 +1,10 @@
 """Faults get `fail` and correct kernels do not, at every precision."""
 
-import itertools
-
 import numpy as np
 import pytest
 
 import workbench as wb
-from benchmarks import correct
 from workbench.numerics.precision import FLOAT_PRECISIONS
-from workbench.testcases.data import GENERATORS
 
 
 def reference(case, options):
@@ -78,24 +74,21 @@ def test_a_single_output_is_enough(fault, precision):
     assert wb.check(case, here(FAULTS[fault]), precision=precision).verdict == "fail"
 
 
-@pytest.mark.parametrize(("order", "fused"), list(itertools.product(correct.ORDERS, (False, True))))
-def test_independent_implementations_never_fail(order, fused, full):
-    kernel = here(correct.implementation(order, fused))
-    precisions = itertools.cycle(("fp32", "fp16s", "fp16a", "bf16s", "fp16a", "fp32", "bf16s"))
-    cells = list(itertools.product(correct.cases(), GENERATORS))
-    for case, data in cells if full else cells[correct.ORDERS.index(order) % 3 :: 3]:
-        report = wb.check(case.replace(data=data), kernel, precision=next(precisions))
-        assert report.verdict in ("pass", "warn"), report
-
-
 def test_judge_says_when_it_could_not_have_failed():
-    case = convolution(256)
-    outputs = wb.run(case, "reference", precision="fp16a")
-    for given in (outputs, np.zeros_like(outputs[0])):
+    case = wb.case("Pooling", (4, 90, 90), pooling_type=1, global_pooling=1, data="constant")
+    (right,) = wb.run(case, "reference", precision="fp16s")
+    for given in (right, np.zeros_like(right)):
         report = wb.judge(case, given, precision="fp16a")
         assert report.verdict == "warn"
         assert "inconclusive" in [finding.kind for finding in report.findings]
-    assert wb.check(case, "reference", precision="fp16a").verdict == "pass"
+    assert wb.check(case, here(lambda c, o: right * 0), precision="fp16a").verdict == "fail"
+
+
+def test_zeros_fail_a_long_float16_sum_of_mixed_signs():
+    case = convolution(256)
+    (y,) = wb.run(case, "reference", precision="fp16a")
+    verdicts = [wb.judge(case, given, precision="fp16a").verdict for given in (y, 0 * y)]
+    assert verdicts == ["pass", "fail"]
 
 
 def kinds(report):
@@ -117,7 +110,7 @@ def test_a_truncating_store_is_a_warning_unless_declared():
     case, kernel = convolution(4), here(truncates)
     report = wb.check(case, kernel, precision="bf16s")
     assert kinds(report) == ("warn", "rounding")
-    assert "towards zero" in report.findings[0].message
+    assert "a truncating store" in report.findings[0].message
     assert wb.check(case, kernel, precision="bf16s", rounding="truncate").verdict == "pass"
 
 
@@ -143,8 +136,10 @@ def test_a_sum_that_does_not_fit_is_a_warning_only_in_float16_arithmetic():
     [
         (np.nan, 0.0, "warn"),
         (np.nan, np.nan, "pass"),
-        (-1.0, -0.0, "warn"),
-        (1e-40, 0.0, "warn"),
+        (-1.0, -0.0, "pass"),
+        (1e-40, 0.0, "pass"),
+        (1e-30, 0.0, "fail"),
+        (np.inf, np.nan, "fail"),
         (1.0, np.nan, "fail"),
         (1.0, np.nextafter(np.float32(1), np.float32(2)), "fail"),
         (np.inf, np.inf, "pass"),

@@ -61,7 +61,7 @@ def convolve(x, weights, bias, pad, name, precision):
     return y.astype(storage).astype(np.float32)
 
 
-def kernel(name, fault=None):
+def kernel(name, precision, fault=None):
     """A back end's function for 3x3 Convolution cases with a bias, and maybe a ReLU."""
 
     def winograd(case, options):
@@ -70,11 +70,9 @@ def kernel(name, fault=None):
             weights[:, -1, 2, 1] = 0
         bias = bias * (fault != "missing bias")
         with np.errstate(all="ignore"):
-            y = convolve(
-                case.inputs[0], weights, bias, case.params.pad_left, name, options.precision
-            )
+            y = convolve(case.inputs[0], weights, bias, case.params.pad_left, name, precision)
             y = y * {"halved": 0.5, "5% too large": 1.05}.get(fault, 1)
             y = np.maximum(y, 0) if case.params.activation_type else y
-            return y.astype(TYPES[options.precision][0]).astype(np.float32)
+            return y.astype(TYPES[precision][0]).astype(np.float32)
 
     return winograd

@@ -33,7 +33,7 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
     if term == count:  # a bias comes after the others
         mutant = missing(node, node.operands[2])
     else:
-        index, terms = np.unravel_index(term, shape), np.ones(shape, bool)
+        index, terms = [int(i) for i in np.unravel_index(term, shape)], np.ones(shape, bool)
         for axis, length in enumerate(shape):
             others = {0, length // 2, length - 1} - {index[axis]}
             moved = ((*index[:axis], other, *index[axis + 1 :]) for other in others)
@@ -48,7 +48,7 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
     for amount in _FATES if mutant.says else _FATES[:1]:
         # Loosely, since a kernel that drops a term may leave it out of its count too.
         arrays = (fitter.oracle.mutated(mutant, amount), fitter.oracle.expected)
-        left, whole = (np.fmin(error_of(each, fitter.actual), 1e30) for each in arrays)
+        left, whole = (np.fmin(error_of(each, fitter.actual), 1e30)[fitter.bad] for each in arrays)
         if np.linalg.norm(left) < np.linalg.norm(whole) / 4:
             finding = Fit(mutant, amount, 0).finding
             seen = f"That is so in {fitter.bad.sum():,} of {fitter.bad.size:,} outputs of a probe."

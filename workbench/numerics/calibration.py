@@ -31,9 +31,8 @@ UNSEEN_ROUNDINGS = 4.0
 GROSS = 0.03
 # An arithmetic that can be emulated excuses an error only if the two correlate by this much.
 RESEMBLANCE = 0.3
-# At this correlation it is named even if the declared arithmetic could have made as large an error.
-# An error of scale reaches 0.87 against a truncating store.
-LIKENESS = 0.9
+# It is named even within the declared limit, if it leaves under this share of the error unexplained.
+LIKENESS = 0.3
 # A kernel whose error is under this share of an arithmetic's usual one does not use that arithmetic.
 TOO_GOOD = 1 / 8
 # With fewer independent errors than this, a fit or a correlation may be chance.

@@ -139,8 +139,10 @@ class Model:
         is_tiny = (size - error.bound < format.smallest_normal) & (size + error.bound > 0)
         if not is_tiny.any():
             return error
-        lost = np.where(is_tiny, size, 0)  # in place of the error so far, not on top of it
-        return Error(np.maximum(error.variance, lost * lost / 3), np.maximum(error.bound, lost))
+        # The error is then the value itself: in place of the error so far, and not on top of it.
+        lost = np.where(is_tiny, size, 0)
+        variance = np.fmin(lost, format.smallest_normal) ** 2 / 3
+        return Error(np.maximum(error.variance, variance), np.maximum(error.bound, lost))
 
     def computed(self, value: Array, error: Error, flushes: bool = True) -> Error:
         """After one addition or multiplication, and any store of its result."""
@@ -150,7 +152,8 @@ class Model:
         return self.staged(value, error, flushes)
 
     def staged(self, value: Array, error: Error, flushes: bool = True) -> Error:
-        if self.staging:
+        # A store that rounds to nearest averages out. The last one is still counted.
+        if self.staging and (self.level is not Level.LEANING or self.ulps > 0.5):
             error = self.rounded(
                 value, error, self.staging, self.ulps, self.may_spill, calibration.ROUNDINGS
             )

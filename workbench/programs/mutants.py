@@ -83,8 +83,8 @@ def suspects(program: Program) -> Iterator[Mutant]:
                 yield from (without(node, index >= length - count) for count in sorted(counts))
                 yield from (without(node, index == 0) for _ in range(length > 1 and len(shape) > 1))
         elif isinstance(node.op, Input):
-            for axis in np.flatnonzero(np.array(node.shape) > 1):
-                yield from (_shifted(node, int(axis), step) for step in (1, -1))
+            for axis in (axis for axis, length in enumerate(node.shape) if length > 1):
+                yield from (_shifted(node, axis, step) for step in (1, -1))
 
 
 def _of(node: Node, program: Program) -> Iterator[Mutant]:
@@ -250,7 +250,7 @@ def missing(node: Node, term: Node) -> Mutant:
         )
 
     def says(amount: float) -> str:
-        slips = {1: "is missing", -1: "is added twice", 2: "has the wrong sign"}
+        slips = {1.0: "is missing", -1.0: "is added twice", 2.0: "has the wrong sign"}
         other = f"is {number * (1 - amount):.2g}" if is_constant else f"is × {1 - amount:.3g}"
         return f"{name} {slips.get(round(amount * 32) / 32, other)} at {node.where}"
 

@@ -151,7 +151,7 @@ def _product(node: Node, xs: list[Array], errors: list[Error]) -> Error:
     if not (first or second):
         return EXACT
     variance = (a * a + first.variance) * second.variance + b * b * first.variance
-    bound = (a + first.bound) * second.bound if second else 0
+    bound = (a + first.bound) * second.bound if second else EXACT.bound
     bound = bound + (b * first.bound if first else 0)
     error = Error(variance * (2 if node.operands[0] is node.operands[1] else 1), bound)
     # An infinity stays one, unless its factor may be zero.

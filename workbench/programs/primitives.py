@@ -6,37 +6,35 @@ from typing import Any, Literal
 
 from workbench.numerics.arrays import Array, Shape
 
-primitive = dataclass(frozen=True, eq=False)
 
-
-@primitive
+@dataclass(frozen=True, eq=False)
 class Input:
     key: int | str  # an input's index or a weight's name
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Constant:
     value: Array
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Move:
     """Index, reshape, join, repeat or pad with zeros. It must work on arrays of any type."""
 
     rearrange: Callable[..., Array]
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Add:
     sign: int = 1  # of the second operand
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Multiply:
     pass
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Function:
     """A function of each element. With no `ulps` it does not round, as a floor or a comparison."""
 
@@ -48,7 +46,7 @@ class Function:
     positive: bool = False  # it is never negative
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Reduce:
     """Along `axes`, which are kept with length 1. Each has what its index is called."""
 
@@ -57,7 +55,7 @@ class Reduce:
     running: bool = False  # a kernel may keep a running mean, which rounds at every term
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Products:
     """Sums of products of two operands, which start from a third if there is one.
 
@@ -70,29 +68,29 @@ class Products:
     dilations: Shape | None = None  # of a convolution that a Winograd transform can compute
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Via:
     """The first operand, which a kernel may reach through a rounded number as large as the second."""
 
     stored: bool  # that number may go through storage too
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Either:
     """The first operand. The second is another usual formula for it."""
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Given:
     """Its operand, whose error has no effect on the result, as with the shift in a softmax."""
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Wide:
     """Its operand, which is worked out in float32 at any precision, as folded weights are."""
 
 
-@primitive
+@dataclass(frozen=True, eq=False)
 class Opaque:
     """One of the results of a function that we cannot see into."""
 

@@ -47,7 +47,7 @@ def summed(
     if has_infinity:
         error = error.unless(np.isinf(y) & (error.bound < np.inf))
         for i in (0, 1) * is_products:  # zero times infinity
-            marks = [np.isinf(x) * 1.0 for x in xs[:2]]
+            marks: list[Array] = [np.isinf(x) * 1.0 for x in xs[:2]]
             marks[i] = ((errors[i].bound >= sizes[i]) & np.isfinite(xs[i])) * 1.0
             error = error + within(np.where(value_of(node, marks) > 0, np.nan, 0))
     return error
@@ -78,40 +78,44 @@ def _own(
         return model.rounded(y, EXACT, format, model.ulps)
     count, roundoff = math.prod(term_shape(node)), format.epsilon * model.ulps
     magnitudes = value_of(node, sizes)
-    if isinstance(node.op, Reduce):  # a term cannot lose more than itself
-        terms = value_of(node, [np.fmin(sizes[0] / (roundoff * magnitudes), sizes[0] > 0)])
-    else:
-        terms = value_of(node, [(each != 0).astype(np.float32) for each in sizes]).astype(float)
-    first_half = spread_terms(node, np.arange(count) < count // 2)
-    halfway = value_of(node, [xs[0] * first_half, *xs[1:2]])
-    usual = np.maximum(y * y / 3 + squares / 2, halfway * halfway / 2)  # mean square of a partial
-    bound = terms * (roundoff * magnitudes + format.smallest)
-    underflow = terms * format.smallest**2
-    if model.is_usual:
-        return Error(roundoff**2 / 3 * (terms * usual + squares) + underflow, bound)
     peak = (magnitudes + size) / 2  # all the terms of one sign may come first
+    halfway = value_of(node, [xs[0] * spread_terms(node, np.arange(count) < count // 2), *xs[1:2]])
+    ordinary = np.maximum(y * y / 3 + squares / 2, halfway**2 / 2)  # a partial sum's mean square
+    if isinstance(node.op, Reduce):  # a term cannot lose more than itself
+        terms, ordinary_terms = (
+            value_of(node, [np.fmin(sizes[0] / (roundoff * partial), sizes[0] > 0)])
+            for partial in (magnitudes, np.sqrt(ordinary))
+        )
+    else:
+        nonzero = [(each != 0).astype(np.float32) for each in sizes]
+        terms = ordinary_terms = value_of(node, nonzero).astype(float)
+    partials = ordinary_terms * ordinary
+    if level is Level.WORST:
+        partials = np.maximum(partials, terms * peak**2 / 2)
+    variance = roundoff**2 / 3 * (y * y if level is Level.LEANING else partials + squares)
+    error = Error(
+        variance + terms * format.smallest**2, terms * (roundoff * magnitudes + format.smallest)
+    )
+    if model.is_usual:
+        return error
+
     lean = terms * roundoff * np.where(size > 0, y * y / magnitudes, 0)
     if isinstance(node.op, Reduce) and count * roundoff > _NOTICEABLE:
         lean = np.fmin(lean, 4 * _alike(node, xs[0], format.ulp(magnitudes) * 2 * model.ulps))
-    lean = calibration.LIKE_TERMS * lean
-    variance = lean * lean + roundoff**2 / 3 * y * y
-    if level is not Level.LEANING:
-        partials = np.maximum(usual, peak * peak / 2) if level is Level.WORST else usual
-        variance = variance + roundoff**2 / 3 * (terms * partials + squares) + underflow
-    if level is Level.WORST:
-        # Sorted neighbours round alike too, once they differ by less than an ulp of the sum.
-        variance += (calibration.LIKE_TERMS * np.fmin(terms * roundoff, 1) ** 2 * peak / 16) ** 2
-    error = Error(variance, bound)
+    if level is Level.WORST:  # sorted neighbours round alike once they differ by less than an ulp
+        lean = np.hypot(lean, np.fmin(terms * roundoff, 1) ** 2 * peak / 16)
+    error = error + Error((calibration.LIKE_TERMS * lean) ** 2, EXACT.bound)
     # A product or a partial sum may be flushed, which loses no more than the terms come to.
     narrowest = max(format.smallest_normal, model.intermediates.smallest_normal)
     error = error + within(np.fmin(np.sqrt(terms) * narrowest, magnitudes))
-    if isinstance(node.op, Reduce) and node.op.running:
+    if getattr(node.op, "running", False):
         error = error + within(roundoff * np.sqrt(count * squares))
-    if model.staging and model.staging != format:
+    if model.staging and model.staging != format and level is not Level.LEANING:
         totals = np.clip(terms - 1, 0, calibration.STORED_TOTALS)
         stores = model.staging.epsilon * model.ulps
-        variance = stores**2 / 3 * (totals * usual + squares * (terms > 1))
+        variance = stores**2 / 3 * (totals * ordinary + squares * (terms > 1))
         error = error + Error(variance, (totals + 1) * stores * magnitudes)
+    # The parts of a mean are far larger than the mean, so storing them must be declared.
     spills = model.staging and (model.may_spill or not getattr(node.op, "running", False))
     largest = min(format.largest, model.intermediates.largest if spills else np.inf)
     fits = peak + np.fmin(calibration.SIGMAS * np.sqrt(error.variance), peak) <= largest

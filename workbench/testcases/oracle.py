@@ -88,7 +88,7 @@ class Oracle:
     case: Case
     placement: Placement
     # What printing may have lost, by an input's index; and for each output.
-    input_doubts: Mapping[int | str, Array] = field(default_factory=dict)
+    input_doubts: Mapping[Any, Array] = field(default_factory=dict)
     output_doubts: Sequence[Array | None] = ()
     known: dict[Any, Any] = field(default_factory=dict, init=False)
 
@@ -171,12 +171,12 @@ class Oracle:
 
     def error(self, actual: Array) -> Array:
         """Signed. Where the answer does not fit its format, a store may overflow or saturate."""
-        expected, top = self.expected, self.largest
+        expected = self.expected
         with np.errstate(invalid="ignore"):
             error = actual - expected
-            if np.isfinite(error).all() and not np.abs(expected).max() > top:
+            if np.isfinite(error).all() and not np.abs(expected).max() > self.largest:
                 return error
-            top = np.where(np.abs(expected) > top, top / 2, top)
+            top = np.where(np.abs(expected) > self.largest, 0.5, 1) * self.largest
             error = np.clip(actual, -top, top) - np.clip(expected, -top, top)
         is_same = (actual == expected) | np.isnan(actual) & np.isnan(expected)
         return np.where(is_same, 0, np.where(np.isnan(error), np.inf, error))

@@ -49,7 +49,9 @@ class Decision:
             else:
                 report = self._success(evidence, arithmetic)
         tensors = tuple(each.tensors() for each in evidence)
-        return replace(report, tensors=tensors, arithmetic=arithmetic and arithmetic.precision)
+        return replace(
+            report, tensors=tensors, arithmetic=arithmetic.precision if arithmetic else None
+        )
 
     def _explanation(self, adds: bool) -> Arithmetic | None:
         """The tightest arithmetic that explains all the data. A weaker one needs other data again."""
@@ -127,14 +129,16 @@ class Decision:
             if self.run is None or self.memory:
                 return None, None
             probe, term = Search(self.own.oracle, self.declared, self.run).culprit()
-            return probe and _wrongest(probe.evidence(self.declared, level=Level.EXACT_SUMS)), term
+            if probe is None:
+                return None, None
+            return _wrongest(probe.evidence(self.declared, level=Level.EXACT_SUMS)), term
 
         weaker = (
             named(arithmetic, seen, arithmetic.precision) if arithmetic and self.doubtful else None
         )
         main, other = _wrongest(evidence), self._other_witness(seen)
         main = replace(
-            main, fitter=replace(main.fitter, other=other and other.fitter(self.declared))
+            main, fitter=replace(main.fitter, other=other.fitter(self.declared) if other else None)
         )
         findings = diagnose(main, self.memory, probing, weaker, seen.is_probe)
         report = Report(

@@ -76,4 +76,6 @@ def _narrower(actual: Array, dtype: str) -> Precision | None:
 
 def lost_digits(printed: Sequence[Printed | None], arrays: Sequence[Array]) -> list[Array | None]:
     """How far each array may be from what was printed. A printer may round or cut."""
-    return [text and 2 * text.resolution(x) for text, x in zip(printed, arrays, strict=False)]
+    return [
+        2 * text.resolution(x) if text else None for text, x in zip(printed, arrays, strict=False)
+    ]

@@ -6,34 +6,50 @@ None of them depends on the error's size, so more damage never finds a new excus
 import numpy as np
 
 from workbench.numerics import calibration
+from workbench.numerics.arrays import Array
 from workbench.numerics.formats import Format
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
 from workbench.verdict.observation import Observation, admits, rms
 
 
-def likeness(emulated: Precision, seen: Observation) -> float:
-    """How well the error correlates with the one that this arithmetic really makes."""
-    theirs = seen.oracle.error(seen.oracle.emulated(emulated))
-    limit = seen.oracle.allowance(seen.oracle.placement.precision).bound
-    both = np.isfinite(theirs + seen.error + limit) & (
-        np.abs(seen.oracle.expected) <= seen.oracle.largest
-    )
-    # In relative terms, lest a few large elements decide it.
-    scale = np.maximum(np.abs(seen.oracle.expected[both]), rms(seen.oracle.expected[both]))
-    ours, theirs = seen.error[both] / scale, theirs[both] / scale
-    return float(
-        np.nan_to_num(ours @ theirs / np.sqrt((ours @ ours) * (theirs @ theirs)), posinf=0)
-    )
+def _both(emulated: Precision, seen: Observation) -> tuple[Array, Array]:
+    """The kernel's error, and the one that this arithmetic really makes.
+
+    Both are taken from the correctly rounded answer, since every kernel has that rounding in common.
+    """
+    oracle = seen.oracle
+    rounded, size = oracle.emulated(Precision()), np.abs(oracle.expected)
+    ours, theirs = seen.actual - rounded, oracle.emulated(emulated) - rounded
+    known = np.isfinite(ours + theirs + oracle.allowance(oracle.placement.precision).bound)
+    scale = np.maximum(size[known], rms(size[known]))  # lest a few large elements decide it
+    return ours[known] / scale, theirs[known] / scale
 
 
 def resembles(emulated: Precision, seen: Observation) -> bool:
-    """Where it overflows, nothing is left to compare."""
-    return not np.isfinite(seen.actual).all() or likeness(emulated, seen) > calibration.RESEMBLANCE
+    """The two errors correlate; or it overflows, and nothing is left to compare."""
+    ours, theirs = _both(emulated, seen)
+    correlates = ours @ theirs > calibration.RESEMBLANCE * np.sqrt(
+        (ours @ ours) * (theirs @ theirs)
+    )
+    return bool(correlates or not np.isfinite(seen.actual).all())
+
+
+def is_the_error_of(emulated: Precision, seen: Observation) -> bool:
+    ours, theirs = _both(emulated, seen)
+    is_alike = rms(ours - theirs) < calibration.LIKENESS * rms(ours)
+    return is_alike and np.count_nonzero(theirs) >= 4 * calibration.FEWEST
 
 
 def is_held_in(format: Format, seen: Observation) -> bool:
     return np.array_equal(format.round(seen.actual), seen.actual, equal_nan=True)
+
+
+def is_stored_as(stored: Precision, seen: Observation) -> bool:
+    """A narrow accumulator gives such results too, but noisier ones that owe nothing to the operands."""
+    is_quiet = not stored.operands or seen.is_within(stored, Level.USUAL)
+    is_likely = is_quiet or resembles(Precision(operands=stored.operands), seen)
+    return is_likely and is_held_in(stored.format, seen)
 
 
 def is_in_the_sums(precision: Precision, seen: Observation) -> bool:

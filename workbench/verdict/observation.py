@@ -28,11 +28,24 @@ def in_deviations(error: Array, allowance: Allowance) -> Array:
 
 
 def admits(oracle: Oracle, allowance: Allowance, error: Array) -> bool:
-    """Each element is within its bound, and all of them together within their noise."""
+    """Each element is within its bound; and each channel, and the whole, within its noise."""
     if (np.abs(error) > allowance.bound).any():
         return False
-    excess = rms(in_deviations(error, allowance)) - calibration.RMS
-    return excess <= 0 or excess <= calibration.RMS_OF_FEW / oracle.independent**0.5
+    counts = (allowance.deviation > 0) & (allowance.bound < np.inf)
+    squares = (np.where(counts, error, 0) / np.where(counts, allowance.deviation, 1)) ** 2
+    if not squares.max() > calibration.RMS**2:
+        return True
+    groups = [(squares[None], counts[None])]
+    for values, counted in zip(oracle.split(squares), oracle.split(counts), strict=True):
+        groups.append((values.reshape(len(values), -1), counted.reshape(len(values), -1)))
+    for values, counted in groups:
+        sizes = np.maximum(counted.sum(1), 1)
+        independent = np.clip(oracle.independent / len(values), 1, sizes)
+        # The worst of several groups is worse than a single one.
+        spread = calibration.RMS_OF_FEW * (1 + (len(values) > 1) / 2) / np.sqrt(independent)
+        if (np.sqrt(values.sum(1) / sizes) > calibration.RMS + spread).any():
+            return False
+    return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,10 +153,10 @@ class Observation:
         budget = self.budget(precision)
         arrays = map(oracle.split, (oracle.expected, np.abs(self.error), budget, limit, fitter.bad))
         found = []
-        for i, (expected, error, *bounds, wrong) in enumerate(zip(*arrays, strict=True)):
+        for i, (expected, error, usual, worst, wrong) in enumerate(zip(*arrays, strict=True)):
             y = self.outputs[i]
             y = y.astype(np.float64) if oracle.formats[i] and y.dtype.kind != "f" else y
             left = unwritten[i] if unwritten and unwritten[i].any() else None
-            wrong = wrong if left is None else (error > bounds[1]) | left
-            found.append(Evidence(fitter, i, expected, y, error, *bounds, wrong, left))
+            wrong = wrong if left is None else (error > worst) | left
+            found.append(Evidence(fitter, i, expected, y, error, usual, worst, wrong, left))
         return found

@@ -84,7 +84,9 @@ def weaker_than(declared: Precision, oracle: Oracle) -> Iterator[Arithmetic]:
             if place(oracle.case, Options(precision=stored)).precision.storage == format.name:
                 what = "operands and results" if accumulator == FLOAT32 else "throughout"
                 stored = replace(stored, operands=format.name if products else None)
-                yield Arithmetic(stored, f"{format.name} {what}", partial(marks.is_held_in, format))
+                yield Arithmetic(
+                    stored, f"{format.name} {what}", partial(marks.is_stored_as, stored)
+                )
     if any(op.dilations for op in products):
         for tile in WINOGRAD[("direct", *WINOGRAD).index(declared.algorithm) :]:
             mark = partial(marks.has_tiles, int(tile[2]))
@@ -100,7 +102,7 @@ def is_declared(declared: Precision, seen: Observation) -> bool:
     if seen.is_within(declared, Level.USUAL) or seen.oracle.independent < 4 * calibration.FEWEST:
         return True
     emulations = filter(None, (each.emulated for each in weaker_than(declared, seen.oracle)))
-    return not any(marks.likeness(each, seen) > calibration.LIKENESS for each in emulations)
+    return not any(marks.is_the_error_of(each, seen) for each in emulations)
 
 
 def tightest(
@@ -147,7 +149,7 @@ def _excuses(
 def _is_a_slip(declared: Precision, seen: Observation) -> bool:
     """A mutant in the declared arithmetic gives this very error, which noise would not."""
     independent, fitter = seen.oracle.independent, seen.fitter(declared)
-    if independent < calibration.FEWEST or seen.is_within(declared):
+    if independent < calibration.FEWEST or seen.is_explained_by(declared):
         return False
     has_long_channels = independent >= 4 * calibration.FEWEST * sum(map(len, seen.outputs))
     if has_long_channels and fitter.matches(fitter.by_channel()) is not None:

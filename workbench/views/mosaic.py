@@ -23,7 +23,7 @@ def worst_report(reports: Sequence[Report]) -> Report:
 
 
 def _worst_overview(reports: Sequence[Report]) -> Overview | None:
-    overviews = worst_report(reports).overviews if reports else ()
+    overviews = worst_report(reports).shown.overviews if reports else ()
     return max(overviews, key=lambda each: each.worst, default=None)
 
 
