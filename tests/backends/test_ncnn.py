@@ -113,8 +113,9 @@ def test_vulkans_winograd_does_not_fail(vulkan, data):
 
 def test_the_winograd_switch_changes_what_runs():
     on, off = (wb.check(CONV, wb.backend("ncnn", winograd=each)) for each in (True, False))
-    assert off.verdict == "pass"
-    assert on.worst > 2 * off.worst
+    assert on.verdict == off.verdict == "pass"
+    assert (on.arithmetic.algorithm, off.arithmetic.algorithm) == ("F(6,3)", "direct")
+    assert on.relative_error > 2 * off.relative_error
 
 
 def test_what_ncnn_cannot_do_is_a_skip():

@@ -138,11 +138,11 @@ def six_rows_tell_a_wrong_divisor_from_a_fast_root():
 
 
 @calibrates("MARGIN", 1 / 4)
-def an_eps_that_is_a_tenth_too_large_is_found():
+def an_eps_that_is_a_quarter_too_large_is_found():
     def kernel(case):
-        return wb.round_to(value_faults.norm(case, eps=0.011), "float16")
+        return wb.round_to(value_faults.norm(case, eps=0.005), "float16")
 
-    assert checked(wb.case("RMSNorm", (8, 64), eps=0.01), kernel, precision="fp16s").failed
+    assert checked(wb.case("RMSNorm", (8, 64), eps=0.004), kernel, precision="fp16s").failed
 
 
 @calibrates("PLAIN_SHARE", 1 / 4)

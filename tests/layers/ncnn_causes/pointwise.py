@@ -33,6 +33,18 @@ CAUSES = {
             "It computes log(exp(x) + 1), and exp overflows above 88.7.",
         )
     ],
+    "Reduction": [
+        (
+            lambda case: case.params.operation == 10 and (np.abs(case.inputs[0]) > 87).any(),
+            "Its log-sum-exp does not subtract the maximum.",
+        )
+    ],
+    "MultiHeadAttention": [
+        (
+            lambda case: case.params.attn_mask and np.isneginf(case.inputs[-1]).all(-1).any(),
+            "A fully masked row gives NaN.",
+        )
+    ],
     "UnaryOp": [
         (lambda case: case.params.op_type in (14, 15) and _has_infinity(case), INFINITE_DIVISOR)
     ],
