@@ -2,6 +2,7 @@
 //
 // The host defines PACK, INTEGER, HALF, ROUNDING and Params, and for each tensor t, t_format and
 // t_shape. t_shape is the argument t_given, or a literal when shapes are compiled in.
+// Functions are static, so that a build spends nothing on those that its kernel does not call.
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
@@ -47,7 +48,7 @@ __constant int lane_numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13,
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #define R(v) to_fvec(PACKED(convert_half)((fvec)(v)))
 #else
-fvec through_half(fvec v) {
+static fvec through_half(fvec v) {
     ushort bits[PACK];
     JOIN(PACKED(vstore_half), _rte)(v, 0, (half *)bits);
     return PACKED(vload_half)(0, (const half *)bits);
@@ -60,7 +61,7 @@ fvec through_half(fvec v) {
 #define TRUNCATE 2
 
 // Rounds in float, so that the conversion that follows, which is to nearest, is exact.
-fvec ready_for_half(fvec v) {
+static fvec ready_for_half(fvec v) {
 #if ROUNDING == NEAREST
     return v;
 #else
@@ -70,7 +71,7 @@ fvec ready_for_half(fvec v) {
 #endif
 }
 
-PACKED(ushort) bfloat16_bits(fvec v) {
+static PACKED(ushort) bfloat16_bits(fvec v) {
     ivec bits = as_ivec(v);
     if (ROUNDING == NEAREST) bits += 0x7FFF + ((bits >> 16) & 1);
     if (ROUNDING == AWAY) bits += 0x8000;
@@ -130,12 +131,12 @@ typedef uchar bool8_t;
 #define bool8_store(p, i, v) VSTORE(PACKED(convert_uchar)(((v) != 0) & 1), i, p)
 #define bool8_put(p, i, v) ((p)[i] = FIRST(PACKED(convert_uchar)(((v) != 0) & 1)))
 
-vec zero_padding(Shape s, int index, vec v) {
+static vec zero_padding(Shape s, int index, vec v) {
     const int lanes = index >= (s.blocks - 1) * s.cstep ? s.c - (s.blocks - 1) * PACK : PACK;
     return PACK == 1 ? v : LANE_IDS < lanes ? v : (vec)0;
 }
 
-int element_offset(Shape s, int channel, int position) {
+static int element_offset(Shape s, int channel, int position) {
     const int block = channel >> popcount(s.pack - 1), lane = channel & (s.pack - 1);
     return (block * s.cstep + position) * s.pack + lane;
 }
@@ -160,23 +161,23 @@ int element_offset(Shape s, int channel, int position) {
         v = VLOAD(0, values_);                                                                \
     } while (0)
 
-real lane(vec v, int index) {
+static real lane(vec v, int index) {
     real lanes[PACK];
     VSTORE(v, 0, lanes);
     return lanes[index];
 }
 
-vec maximum(vec a, vec b) { return a > b ? a : b; }
-vec minimum(vec a, vec b) { return a < b ? a : b; }
+static vec maximum(vec a, vec b) { return a > b ? a : b; }
+static vec minimum(vec a, vec b) { return a < b ? a : b; }
 
 // Every lane gets the result.
-vec lane_sum(vec v) {
+static vec lane_sum(vec v) {
     vec total = lane(v, 0);
     for (int i = 1; i < PACK; i++) total = R(total + lane(v, i));
     return total;
 }
 
-vec lane_max(vec v) {
+static vec lane_max(vec v) {
     vec top = lane(v, 0);
     for (int i = 1; i < PACK; i++) top = maximum(top, (vec)lane(v, i));
     return top;
@@ -185,11 +186,11 @@ vec lane_max(vec v) {
 #if INTEGER
 #define activate(v, kind, alpha, beta) (v)
 #else
-vec sigmoid(vec v) { return R(1.0f / R(1.0f + R(exp(-v)))); }
-vec softplus(vec v) { return R(maximum(v, 0.0f) + R(log1p(R(exp(-fabs(v)))))); }
+static vec sigmoid(vec v) { return R(1.0f / R(1.0f + R(exp(-v)))); }
+static vec softplus(vec v) { return R(maximum(v, 0.0f) + R(log1p(R(exp(-fabs(v)))))); }
 
 // ncnn's fused activations, by activation_type.
-vec activate(vec v, int kind, float alpha, float beta) {
+static vec activate(vec v, int kind, float alpha, float beta) {
     switch (kind) {
     case 1: return maximum(v, 0.0f);
     case 2: return v < 0.0f ? R(v * alpha) : v;

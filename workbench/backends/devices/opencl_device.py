@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from workbench.backends.base import Target
+from workbench.backends.devices.pocl_header import with_short_header
 from workbench.errors import Crashed, Unsupported
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.ledger import allocated
@@ -96,9 +97,11 @@ class Device:
         self.target: Target = "opencl-gpu" if is_gpu else "opencl-cpu"
         self.build = lru_cache(maxsize=1024)(self._build)
 
-    def _build(self, source: str, options: tuple[str, ...] = ()) -> dict[str, Any]:
+    def _build(self, source: str, options: Sequence[str] = ()) -> dict[str, Any]:
         """The program's kernels, by name. pyopencl's own cache is left out: the drivers have theirs."""
         cl = pyopencl()
+        if self.device.platform.name == "Portable Computing Language":
+            source, options = with_short_header(source, options)
         program = cl.Program(self.context, source)
         with warnings.catch_warnings(action="ignore"):
             program.get_info(cl.program_info.NUM_DEVICES)  # once it exists, it is built uncached
