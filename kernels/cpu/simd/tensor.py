@@ -6,7 +6,7 @@ option, and numba compiles it once for each.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from struct import pack as packed
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,11 +37,9 @@ class Traits(NamedTuple):
         return np.dtype(_RAW.get(self.dtype, self.dtype))
 
 
-@dataclass
 class Tensor:
     """A kernel's argument. In the kernel, `data` points to raw elements: uint16 for 16-bit floats."""
 
-    _numba_type_: TensorType
     data: Any
     c: int
     d: int
@@ -51,6 +49,10 @@ class Tensor:
     cstep: int
     pack: int
     blocks: int
+
+    def __init__(self, type_: TensorType, address: int, sizes: tuple[int, ...]) -> None:
+        # In one piece, since the code to unbox nine attributes is slow to compile.
+        self._numba_type_, self.words = type_, packed("9q", address, *sizes)
 
 
 class TensorType(Traceable):
@@ -70,12 +72,11 @@ class _TensorModel(models.StructModel):
 
 @unbox(TensorType)
 def _unbox(type_: TensorType, tensor: Any, c: Any) -> NativeValue:
-    struct = cgutils.create_struct_proxy(type_)(c.context, c.builder)
-    for name in ("data", *FIELDS):
-        number = c.pyapi.object_getattr_string(tensor, name)
-        setattr(struct, name, c.pyapi.long_as_longlong(number))
-        c.pyapi.decref(number)
-    return NativeValue(struct._getvalue())
+    words = c.pyapi.object_getattr_string(tensor, "words")
+    pointer = c.context.get_value_type(type_).as_pointer()
+    value = c.builder.load(c.builder.bitcast(c.pyapi.bytes_as_string(words), pointer), align=1)
+    c.pyapi.decref(words)
+    return NativeValue(value)
 
 
 @infer_getattr

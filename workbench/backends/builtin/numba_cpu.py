@@ -82,7 +82,7 @@ def launch_arguments(launch: Launch, job: Job) -> list[Any]:
             else "nearest"
         )
         type_ = _tensor_type(dtype, launch.pack, launch.arithmetic, rounding, hint)
-        arguments.append(tensor.Tensor(type_, buffer.data.ctypes.data, *sizes))
+        arguments.append(tensor.Tensor(type_, buffer.data.ctypes.data, sizes))
     if launch.operation:
         operations = _module("operations")
         arguments.append(operations.Operation(operations.OperationType(launch.operation)))
@@ -150,7 +150,7 @@ def _built_in(name: str, signature: tuple[Any, ...]) -> Any:
     copy.__qualname__ = f"{name}_{digest}"
     *tensors, scalars = signature
     arguments = (*tensors, numba.from_dtype(scalars), numba.int64, numba.int64)
-    (compiled,) = numba.njit(arguments, cache=True, **COMPILER_OPTIONS)(copy).overloads.values()
+    (compiled,) = numba.njit(arguments, cache=True, no_rewrites=True, **COMPILER_OPTIONS)(copy).overloads.values()
     return compiled
 
 
