@@ -150,7 +150,9 @@ def _built_in(name: str, signature: tuple[Any, ...]) -> Any:
     copy.__qualname__ = f"{name}_{digest}"
     *tensors, scalars = signature
     arguments = (*tensors, numba.from_dtype(scalars), numba.int64, numba.int64)
-    (compiled,) = numba.njit(arguments, cache=True, no_rewrites=True, **COMPILER_OPTIONS)(copy).overloads.values()
+    (compiled,) = numba.njit(arguments, cache=True, no_rewrites=True, **COMPILER_OPTIONS)(
+        copy
+    ).overloads.values()
     return compiled
 
 

@@ -3,8 +3,9 @@
 Axes: h is the head, s the query, t the key, and k whichever is being summed.
 """
 
-from workbench.backends.builtin.launches.product import View, constant, multiply
+from workbench.backends.builtin.launches.product import constant, multiply
 from workbench.backends.builtin.launches.softmax import softmax
+from workbench.backends.builtin.launches.view import View
 from workbench.backends.builtin.run import Run
 from workbench.layers.families.attention import sdpa_scale, sources
 from workbench.tensors.buffer import Buffer

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.backends.builtin.launches.product import View, constant, multiply
+from workbench.backends.builtin.launches.product import constant, multiply
 from workbench.backends.builtin.launches.quantization import quantize
+from workbench.backends.builtin.launches.view import View
 from workbench.backends.builtin.run import Run
 from workbench.layers.families import gemm
 from workbench.numerics.arrays import Array

@@ -5,17 +5,15 @@ Each function launches its kernel and gives True, or leaves the work to the plai
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from workbench.backends.builtin.launches.view import View
 from workbench.backends.builtin.run import Run
 from workbench.numerics.formats import FORMATS
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.layout import Layout
-
-if TYPE_CHECKING:
-    from workbench.backends.builtin.launches.product import View
 
 LARGE = 1 << 18  # elements of output; fewer leave most of a GPU idle whatever the kernel
 _GROUP = 256  # work-items
@@ -82,9 +80,7 @@ def convolved(run: Run, buffers: Mapping[str, Buffer], scalars: Mapping[str, Any
     return True
 
 
-def multiplied(
-    run: Run, a: "View", b: "View", c: "View", y: "View", scalars: Mapping[str, Any]
-) -> bool:
+def multiplied(run: Run, a: View, b: View, c: View, y: View, scalars: Mapping[str, Any]) -> bool:
     """A product of two matrices. Batches and vectors are left to the plain kernel."""
     rows, columns, terms = y.axes[0], y.axes[-1], a.lengths.get("k", 1)
     if not a.stride(rows):
@@ -103,7 +99,7 @@ def multiplied(
     return True
 
 
-def _long_axes(view: "View") -> str:
+def _long_axes(view: View) -> str:
     """The outermost axis, then the others that are longer than 1."""
     if view.reshaped:
         return ""
