@@ -28,7 +28,7 @@ def _sdpa(run: Run) -> None:
     scores = _scratch(run, heads, queries, keys)
     pair = View(query, "hsk"), View(key, "htk")
     multiply(run, *pair, _mask(run), View(scores, "hst"), scale=scale, share=share)
-    softmax(run, scores, scores, 2)
+    softmax(run, scores, scores, 2, attention=True)
     multiply(run, View(scores, "hsk"), View(value, "hkd"), None, View(run.y, "hsd"), share=share)
 
 
@@ -49,7 +49,7 @@ def _multi_head(run: Run) -> None:
     queries = query.layout.channels
     scores = _scratch(run, queries, p.num_heads, key.layout.channels)
     multiply(run, View(query, "shk"), View(key, "thk"), _mask(run), View(scores, "sht"))
-    softmax(run, scores, scores, 2)
+    softmax(run, scores, scores, 2, attention=True)
     mixed = _scratch(run, queries, *head)
     multiply(run, View(scores, "shk"), View(value, "khd"), None, View(mixed, "shd"))
     y = View(run.y, "sn")

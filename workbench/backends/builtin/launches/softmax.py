@@ -6,7 +6,7 @@ from workbench.backends.builtin.run import Run
 from workbench.tensors.buffer import Buffer
 
 
-def softmax(run: Run, x: Buffer, y: Buffer, axis: int) -> None:
+def softmax(run: Run, x: Buffer, y: Buffer, axis: int, attention: bool = False) -> None:
     layout = y.layout
     axis %= len(layout.shape)
     length = layout.shape[axis] if axis else layout.blocks
@@ -17,6 +17,7 @@ def softmax(run: Run, x: Buffer, y: Buffer, axis: int) -> None:
         across=axis == 0,
         length=length,
         inner=math.prod(layout.shape[axis + 1 :]),
+        attention=attention,
     )
 
 
