@@ -88,7 +88,7 @@ def call(
     try:
         return worker.call(message, chosen.timeout)
     except Crashed:
-        # ncnn allocates for itself, unguarded, so an earlier case may have damaged the heap.
-        if not (isinstance(chosen, Ncnn) and was_used and worker.calls == 0):
+        # The fault may be an earlier case's, so this one gets a fresh worker.
+        if not (chosen.shares_heap and was_used and worker.calls == 0):
             raise
         return worker.call(message, chosen.timeout)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Ncnn(Backend):
     name: str = "ncnn"
     winograd: bool = True
     sgemm: bool = True
+    shares_heap: ClassVar[bool] = True
 
     def execute(self, job: Job) -> Result:
         case, options = job.case, job.options
