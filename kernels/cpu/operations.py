@@ -143,6 +143,7 @@ class Operation:
     """A kernel's argument that picks a line of the table while the kernel compiles."""
 
     _numba_type_: OperationType
+    words: bytes = bytes(8)  # in memory it is a pointer, which nothing reads
 
 
 register_model(OperationType)(models.OpaqueModel)

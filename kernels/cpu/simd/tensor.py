@@ -51,7 +51,7 @@ class Tensor:
     blocks: int
 
     def __init__(self, type_: TensorType, address: int, sizes: tuple[int, ...]) -> None:
-        # In one piece, since the code to unbox nine attributes is slow to compile.
+        # As it is in memory: code to unbox nine attributes would be slow to compile.
         self._numba_type_, self.words = type_, packed("9q", address, *sizes)
 
 

@@ -40,18 +40,14 @@ class Numba(Backend):
     def launch(self, launch: Launch, job: Job) -> float:
         arguments = launch_arguments(launch, job)
         signature = (*(each._numba_type_ for each in arguments[:-1]), launch.scalars.dtype)
-        compiled, count = _built_in(launch.kernel, signature), launch.work[-1]
+        count = launch.work[-1]
         if job.options.threads == 1:
-            return self.call(compiled.entry_point, arguments, count, job)
-        # A record goes by its address, and an operation as a word that nothing reads.
-        scalars, words = np.array(launch.scalars), []
-        for buffer in launch.buffers.values():
-            words += [buffer.data.ctypes.data, *dimensions(buffer.layout)]
-        words += [0] * bool(launch.operation) + [scalars.ctypes.data]
-        entry = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-        team = _team(job.options.threads)
+            return self.call(_built_in(launch.kernel, signature), arguments, count, job)
+        entry, team = _c_entry(launch.kernel, signature), _team(job.options.threads)
+        tensors = np.frombuffer(b"".join(each.words for each in arguments[:-1]), np.int64).copy()
+        scalars = np.array(launch.scalars)
         with running(self.timeout):
-            return team.run(entry, words, count)
+            return team.run(entry.address, tensors.ctypes.data, scalars.ctypes.data, count)
 
     def call(
         self, kernel: Callable[..., None], arguments: Sequence[Any], count: int, job: Job
@@ -135,25 +131,44 @@ def _shared_source() -> bytes:
 
 @cache
 def _built_in(name: str, signature: tuple[Any, ...]) -> Any:
-    """One cache file for each signature and each state of the helpers.
+    import numba
+
+    *tensors, scalars = signature
+    arguments = (*tensors, numba.from_dtype(scalars), numba.int64, numba.int64)
+    function = _cachable(getattr(_module(name), name), name, signature)
+    # The rewriting passes are for array expressions, which these kernels do not have.
+    return numba.njit(arguments, cache=True, no_rewrites=True, **COMPILER_OPTIONS)(function)
+
+
+@cache
+def _c_entry(name: str, signature: tuple[Any, ...]) -> Any:
+    """The kernel as a C function, which a team's threads can call without Python."""
+    from numba import carray, cfunc, from_dtype, int64
+    from numba.types import CPointer, Tuple
+
+    *tensors, scalars = signature
+    kernel = _built_in(name, signature)
+    function = _cachable(_enter, name, signature, kernel=kernel, carray=carray)
+    c_type = int64(CPointer(Tuple(tensors)), CPointer(from_dtype(scalars)), int64, int64)
+    return cfunc(c_type, cache=True)(function)
+
+
+def _enter(tensors: Any, scalars: Any, first: int, last: int) -> int:
+    kernel(*tensors[0], carray(scalars, 1)[0], first, last)  # type: ignore[name-defined]  # noqa: F821
+    return 1  # a cfunc that raises gives 0
+
+
+def _cachable(function: Any, name: str, signature: tuple[Any, ...], **names: Any) -> Any:
+    """A copy, with more global `names`, and a cache file for this signature and state of the source.
 
     numba's own cache goes stale when a helper in another file changes, and two processes that add
     signatures to one file can swap them. Either would make a verdict a lie.
     """
-    import numba
-
-    module = _module(name)
-    function = getattr(module, name)
-    source = _shared_source() + Path(module.__file__).read_bytes()
+    source = _shared_source() + Path(_module(name).__file__).read_bytes()
     digest = hashlib.sha256(source + repr((signature, _target())).encode()).hexdigest()[:20]
-    copy = types.FunctionType(function.__code__, function.__globals__, name)
-    copy.__qualname__ = f"{name}_{digest}"
-    *tensors, scalars = signature
-    arguments = (*tensors, numba.from_dtype(scalars), numba.int64, numba.int64)
-    (compiled,) = numba.njit(arguments, cache=True, no_rewrites=True, **COMPILER_OPTIONS)(
-        copy
-    ).overloads.values()
-    return compiled
+    copy = types.FunctionType(function.__code__, function.__globals__ | names, function.__name__)
+    copy.__qualname__ = f"{function.__name__}_{digest}"
+    return copy
 
 
 COMPILER_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}

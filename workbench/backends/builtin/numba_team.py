@@ -6,7 +6,6 @@ waits for a helper that is asleep.
 
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,9 +16,7 @@ from numba.extending import intrinsic
 
 from workbench.errors import Crashed
 
-UNCLAIMED, UNFINISHED, FAILED, ENTRY, COUNT, RANGES, WORD_COUNT, WORDS = range(8)
-MOST_WORDS = 96
-BOARD = WORDS + MOST_WORDS
+UNCLAIMED, UNFINISHED, FAILED, ENTRY, TENSORS, SCALARS, COUNT, RANGES = SLOTS = range(8)
 _LINGER = 1_000_000  # nanoseconds for which an idle helper stays awake
 _MONOTONIC = time.CLOCK_MONOTONIC
 
@@ -60,32 +57,29 @@ def _swapped(_: Any, board: Any, slot: Any, old: Any, new: Any) -> Any:
 
 
 @intrinsic
-def _call(_: Any, words: Any, entry: Any) -> Any:
-    """A kernel's machine code takes only 64-bit words, and C lets it ignore any that it does not need."""
+def _call(_: Any, entry: Any, tensors: Any, scalars: Any, first: Any, last: Any) -> Any:
+    """Call the C function at the address `entry`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, values[0]).data
-        word = ir.IntType(64)
-        arguments = [builder.load(builder.gep(data, [word(i)])) for i in range(MOST_WORDS)]
-        kind = ir.FunctionType(ir.IntType(32), [word] * MOST_WORDS)
-        return builder.call(builder.inttoptr(values[1], kind.as_pointer()), arguments)
+        word, pointer = ir.IntType(64), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(word, [pointer, pointer, word, word])
+        pointers = [builder.inttoptr(each, pointer) for each in values[1:3]]
+        return builder.call(
+            builder.inttoptr(values[0], kind.as_pointer()), [*pointers, *values[3:]]
+        )
 
-    return types.int32(words, types.int64), emit
+    return types.int64(*[types.int64] * 5), emit
 
 
 @_compiled
-def _work(board: Any, own: Any) -> bool:
+def _work(board: Any) -> bool:
     """Run one range, if there is one to claim."""
     left = _read(board, UNCLAIMED)
     if left == 0 or not _swapped(board, UNCLAIMED, left, left - 1):
         return False
-    count, ranges, used = board[COUNT], board[RANGES], board[WORD_COUNT]
-    # numba's convention: where to put the result and any exception, and then the arguments.
-    own[0] = own[1] = own.ctypes.data + 8 * MOST_WORDS
-    for i in range(used):
-        own[2 + i] = board[WORDS + i]
-    own[2 + used], own[3 + used] = count * (left - 1) // ranges, count * left // ranges
-    if _call(own, board[ENTRY]) > 0:
+    count, ranges = board[COUNT], board[RANGES]
+    first, last = count * (left - 1) // ranges, count * left // ranges
+    if not _call(board[ENTRY], board[TENSORS], board[SCALARS], first, last):
         _add(board, FAILED, 1)
     _add(board, UNFINISHED, -1)
     return True
@@ -94,20 +88,19 @@ def _work(board: Any, own: Any) -> bool:
 @_compiled
 def lead(board: Any) -> None:
     """Offer the board's ranges, take a share, and wait for the rest."""
-    own = np.zeros(MOST_WORDS + 1, np.int64)
     _add(board, UNFINISHED, board[RANGES])
     _add(board, UNCLAIMED, board[RANGES])
     while _read(board, UNFINISHED):
-        if not _work(board, own):
+        if not _work(board):
             _yield()
 
 
 @_compiled
 def assist(board: Any) -> None:
     """Take ranges until none has come for a while."""
-    own, clock, until = np.zeros(MOST_WORDS + 1, np.int64), np.zeros(2, np.int64), 0
+    clock, until = np.zeros(2, np.int64), 0
     while True:
-        worked = _work(board, own)
+        worked = _work(board)
         _clock(_MONOTONIC, clock.ctypes.data)
         now = clock[0] * 1_000_000_000 + clock[1]
         if worked or until == 0:
@@ -121,18 +114,20 @@ class Team:
     """The caller and `threads - 1` helpers."""
 
     def __init__(self, threads: int) -> None:
-        self.board, self.lock = np.zeros(BOARD, np.int64), threading.Lock()
+        self.board, self.lock = np.zeros(len(SLOTS), np.int64), threading.Lock()
         self.threads, self.pool = threads, ThreadPoolExecutor(threads - 1)
         self.helpers: list[Future[None]] = []
         lead(self.board)  # with no ranges: these two calls are the builds
         assist(self.board)
 
-    def run(self, entry: int, words: Sequence[int], count: int) -> float:
-        """Share `count` pieces of the kernel at address `entry`, and give the seconds."""
-        assert len(words) + 4 <= MOST_WORDS
+    def run(self, entry: int, tensors: int, scalars: int, count: int) -> float:
+        """Share `count` pieces of work, and give the seconds. The other three are addresses.
+
+        `entry` is a C function of (tensors, scalars, first, last), which gives 0 if it fails.
+        """
         ranges = min(self.threads, count)
         with self.lock:
-            self.board[FAILED : WORDS + len(words)] = (0, entry, count, ranges, len(words), *words)
+            self.board[FAILED:] = (0, entry, tensors, scalars, count, ranges)
             start = time.perf_counter()
             self.helpers = [each for each in self.helpers if not each.done()]
             while len(self.helpers) < ranges - 1:
