@@ -11,9 +11,8 @@ from functools import cache, partial
 from typing import Any
 
 from workbench.backends.base import Backend
-from workbench.backends.engines.ncnn_engine import Ncnn
 from workbench.backends.process.pickling import pickled
-from workbench.backends.process.worker import KEEP_WARM, WORKER, Worker, follow_parent
+from workbench.backends.process.worker import WORKER, Worker, follow_parent
 from workbench.errors import Crashed, WorkbenchError
 from workbench.options import Options
 from workbench.reports.report import Report
@@ -27,6 +26,8 @@ _TRIED_FIRST = 4  # cases
 _TASKS_PER_WORKER = 16
 _IDLE_SECONDS = 600
 _MOST_BUILDERS = 4
+# loky would take compiled kernels for a leak, and replace a worker that has grown by 300 MB.
+_KEEP_WARM = {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
 
 Finished = Iterator[tuple[tuple[int, int], Report]]
 _local: Any = None
@@ -57,27 +58,28 @@ class Batch:
 
             # Each cell of a user's kernel is a build of its own, which is nearly all of its time.
             is_building = backend.isolate and backend.guarded and len(self.cells) >= _MOST_BUILDERS
-            if backend.isolate and isinstance(backend, Ncnn):
+            # With no guard pages to fault on and no user's output to collect, cells can share a trip.
+            if backend.isolate and not backend.guarded and not backend.functions():
                 done = zip(self._in_one_trip(backend), self.cells, strict=True)
                 yield from (each or report(options) for each, options in done)
             else:
                 yield from (_in_turns if side_by_side and is_building else map)(report, self.cells)
 
-    def _in_one_trip(self, engine: Backend) -> list[Report | None]:
+    def _in_one_trip(self, backend: Backend) -> list[Report | None]:
         """A trip to the worker costs more than a small case. Whatever fails is left to run by itself."""
         inside = replace(
             self,
-            backends=(replace(engine, isolate=False),),
+            backends=(replace(backend, isolate=False),),
             keep=self.keep.replace("failures", "none"),
         )
         try:
             (reports,), _ = WORKER.call(
-                pickled(partial(_run_batches, pickled([inside]))), engine.timeout
+                pickled(partial(_run_batches, pickled([inside]))), backend.timeout
             )
         except Crashed:
             return [None] * len(self.cells)
         return [
-            None if each.failed else replace(each, case=self.case, backend=engine)
+            None if each.failed else replace(each, case=self.case, backend=backend)
             for each in reports
         ]
 
@@ -140,7 +142,7 @@ def _on_local_workers(waiting: list[tuple[int, Batch]]) -> Finished:
         timeout=_IDLE_SECONDS,
         initializer=follow_parent,
         initargs=(os.getpid(),),
-        env=KEEP_WARM | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+        env=_KEEP_WARM | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
     )
     try:
         yield from _spread(

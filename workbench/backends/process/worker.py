@@ -5,15 +5,17 @@ import ctypes
 import faulthandler
 import os
 import pickle
-import re
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from workbench.errors import Crashed, Unsupported
@@ -23,11 +25,8 @@ Outcome = TypeVar("Outcome")
 
 _BUILD_SECONDS = 600  # on top of a kernel's own time limit
 _LONGEST_LOG = 1 << 16  # bytes
-
-
-# loky would take compiled kernels for a leak, and replace a worker that has grown by 300 MB.
-KEEP_WARM = {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
-
+_EXIT_SECONDS = 10  # from closing its pipe
+_LATE = 1  # the status with which faulthandler exits
 
 _in_worker = False
 _modified: dict[str, int] = {}  # in the worker: when each of the user's modules was last saved
@@ -69,80 +68,103 @@ def guarded_call(function: Callable[..., Outcome], *arguments: Any) -> Outcome:
 
 
 class Worker:
+    """The caller talks to it directly: an executor's queues and threads cost more than a small case."""
+
     def __init__(self, environment: dict[str, str] | None = None) -> None:
-        self._environment = KEEP_WARM | (environment or {})
+        self._environment = environment or {}
         self._lock = threading.RLock()
-        self._pool: Any = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pipe: Any = None
         self._log: Any = None
+        self._is_killed = False
         self.calls = 0  # that the present process has served
         atexit.register(self.stop)
 
     def call(self, task: bytes, timeout: float) -> tuple[Any, str]:
         """The outcome of a pickled function of no arguments, and what it printed."""
-        from loky.process_executor import BrokenProcessPool, ShutdownExecutorError
-
         with self._lock:
+            process = self._process or self._start()
+            self._log.truncate(0)
+            self.calls += 1
+            start = time.monotonic()
             try:
-                if self._pool is None:
-                    self._start()
-                self._log.truncate(0)
-                self.calls += 1
-                start = time.monotonic()
-                future = self._pool.submit(_serve, task, sys.path, os.getcwd())
-                return future.result(timeout + _BUILD_SECONDS), self._printed()
-            except _Stale:
+                self._pipe.send((task, sys.path, os.getcwd()))
+                if not self._pipe.poll(timeout + _BUILD_SECONDS):
+                    self.stop()
+                    raise _death(_LATE, True, timeout, "")
+                outcome, error = self._pipe.recv()
+            except (EOFError, ConnectionError):
+                with suppress(subprocess.TimeoutExpired):  # a kernel may only have closed the pipe
+                    process.wait(_EXIT_SECONDS)
+                log, was_used, was_killed = self._printed(), self.calls > 1, self._is_killed
                 self.stop()
-                return self.call(task, timeout)
-            except Crashed as crash:
-                raise Crashed(crash.cause, self._printed() + crash.log) from None
-            except (BrokenProcessPool, TimeoutError) as error:
-                log, was_used = self._printed(), self.calls > 1
-                self.stop()
-                if was_used and "SIGKILL" in str(error):  # perhaps from outside, while it was idle
+                if was_killed:
+                    raise CancelledError from None
+                if was_used and process.returncode == -signal.SIGKILL:  # perhaps while it was idle
                     return self.call(task, timeout)
-                raise _death(
-                    str(error), time.monotonic() - start >= timeout, timeout, log
-                ) from None
-            except (KeyboardInterrupt, ShutdownExecutorError):
+                is_late = time.monotonic() - start >= timeout
+                raise _death(process.returncode, is_late, timeout, log) from None
+            except BaseException:  # an interrupt: its answer must not go to the next caller
                 self.stop()
                 raise
+            if isinstance(error, _Stale):
+                self.stop()
+                return self.call(task, timeout)
+            if isinstance(error, Crashed):
+                raise Crashed(error.cause, self._printed() + error.log)
+            if error is not None:
+                raise error
+            return outcome, self._printed()
 
     def stop(self) -> None:
         with self._lock:
-            pool, self._pool, self.calls = self._pool, None, 0
-            if pool is not None:
-                pool.shutdown(kill_workers=True)
+            self.kill()
+            process, self._process, self.calls = self._process, None, 0
+            if process is not None:
+                process.wait()
+                self._pipe.close()
                 self._log.close()
 
     def kill(self) -> None:
-        """From another thread than the one that is waiting for it."""
-        if pool := self._pool:
-            pool.shutdown(kill_workers=True)
+        """With whatever it started. Also from another thread than the one that is waiting for it."""
+        if (process := self._process) and process.poll() is None:
+            import psutil
 
-    def _start(self) -> None:
-        from loky import ProcessPoolExecutor
+            self._is_killed = True
+            with suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.Error):
+                        child.kill()
+            process.kill()
 
-        self.stop()
+    def _start(self) -> subprocess.Popen[bytes]:
         self._log = tempfile.NamedTemporaryFile(prefix="workbench-", suffix=".log")  # noqa: SIM115
-        self._pool = ProcessPoolExecutor(
-            1,
-            initializer=_initialize,
-            initargs=(self._log.name, os.getpid()),
-            env=self._environment,
+        self._pipe, theirs = Pipe()
+        arguments = f"{theirs.fileno()}, {self._log.name!r}, {os.getpid()}"
+        script = (
+            f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w._main({arguments})"
         )
+        with theirs, open(self._log.name, "ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", script, *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | self._environment,
+            )
+        self._is_killed = False
+        return self._process
 
     def _printed(self) -> str:
-        with open(self._log.name, errors="replace") as log:
-            return log.read(_LONGEST_LOG)
+        return os.pread(self._log.fileno(), _LONGEST_LOG, 0).decode(errors="replace")
 
 
-def _death(message: str, is_late: bool, timeout: float, log: str) -> Crashed:
-    found = re.search(r"\{(\w+)\((-?\d+)\)", message)
-    name, code = found.groups() if found else ("EXIT", "1")
-    if is_late and (name, code) == ("EXIT", "1"):
+def _death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
+    if is_late and status == _LATE:
         return Crashed(f"The kernel ran out of time: it was stopped after {timeout:g} s.", log)
-    if name == "EXIT":
-        return Crashed(f"The kernel ended its process, with status {code}.", log)
+    if status >= 0:
+        return Crashed(f"The kernel ended its process, with status {status}.", log)
     if "Could not find a dominating alternative variable" in log:
         return Crashed(
             "PoCL's compiler aborted on a loop, which need not be the kernel's fault, and left"
@@ -150,18 +172,31 @@ def _death(message: str, is_late: bool, timeout: float, log: str) -> Crashed:
             " `if (position >= y_shape.size) return;`.",
             log,
         )
-    cause = f"The kernel died of {name} ({signal.strsignal(-int(code))})."
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    cause = f"The kernel died of {name} ({signal.strsignal(-status)})."
     return Crashed(cause, log, bad_address=name in ("SIGSEGV", "SIGBUS"))
 
 
-def _initialize(log: str, parent: int) -> None:
+def _main(descriptor: int, log: str, parent: int) -> None:
     global _in_worker
     _in_worker = True
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(descriptor, stream.fileno())
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     follow_parent(parent, log)
+    os.set_inheritable(descriptor, False)  # its closing is how the parent learns of a death
+    pipe = Connection(descriptor)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send_bytes(_answer(*pipe.recv()))
+    with suppress(OSError):
+        os.remove(log)
+    os._exit(1)
+
+
+def _answer(task: bytes, path: list[str], folder: str) -> bytes:
+    try:
+        return pickle.dumps((_serve(task, path, folder), None))
+    except BaseException as error:
+        return pickle.dumps((None, error))
 
 
 def follow_parent(parent: int, *files: str) -> None:
