@@ -1,12 +1,14 @@
 """The numba back end: compiles a kernel for its arguments' types, and runs it on threads."""
 
+import gc
 import hashlib
 import importlib
 import platform
 import time
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -129,6 +131,18 @@ def _shared_source() -> bytes:
     )
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Around a build, whose many small objects would keep the garbage collector busy."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @cache
 def _built_in(name: str, signature: tuple[Any, ...]) -> Any:
     import numba
@@ -137,7 +151,8 @@ def _built_in(name: str, signature: tuple[Any, ...]) -> Any:
     arguments = (*tensors, numba.from_dtype(scalars), numba.int64, numba.int64)
     function = _cachable(getattr(_module(name), name), name, signature)
     # The rewriting passes are for array expressions, which these kernels do not have.
-    return numba.njit(arguments, cache=True, no_rewrites=True, **COMPILER_OPTIONS)(function)
+    with without_collection():
+        return numba.njit(arguments, cache=True, no_rewrites=True, **COMPILER_OPTIONS)(function)
 
 
 @cache
