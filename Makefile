@@ -2,7 +2,9 @@
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 BIN := .venv/bin
 # Two test processes fill two cores, so idle BLAS and OpenMP threads must not spin.
-PYTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --nbval -n 2 --dist loadscope
+# They start about 80 more, which should not each compile the package to bytecode.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest --nbval -n 2 --dist loadscope --no-loadscope-reorder
 
 .PHONY: env lab demo test test-full lint notebooks score bench
 

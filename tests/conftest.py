@@ -1,7 +1,10 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
+
+SLOW_FILES = ("tests/kernels/", "tests/layers/test_against_ncnn", "tests/views/", "notebooks/")
 
 
 def pytest_addoption(parser):
@@ -13,6 +16,13 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("full")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    # Each file goes whole to the next free process, so the slow ones must not come last.
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FILES))
+
+
+def pytest_configure():
+    # Searching a heap of this size for cycles, as often as Python likes to, took 7% of the time.
+    gc.set_threshold(100_000, 10, 100)
 
 
 @pytest.fixture(scope="session")
