@@ -100,7 +100,7 @@ class Device:
     def _build(self, source: str, options: Sequence[str] = ()) -> dict[str, Any]:
         """The program's kernels, by name. pyopencl's own cache is left out: the drivers have theirs."""
         cl = pyopencl()
-        if self.device.platform.name == "Portable Computing Language":
+        if self.shares_memory and "PoCL 7." in self.device.platform.version:
             source, options = with_short_header(source, options)
         program = cl.Program(self.context, source)
         with warnings.catch_warnings(action="ignore"):

@@ -1,6 +1,7 @@
 """PoCL parses the declarations of all OpenCL's functions for each program, which is half a build.
 
 So it is told that it has read that header, and the program starts with the lines that it can use.
+That relies on the order in which PoCL 7 includes its headers.
 """
 
 import re

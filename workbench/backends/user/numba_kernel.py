@@ -9,7 +9,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from workbench.backends.base import Backend, Job, Result, variable_name
-from workbench.backends.builtin.numba_cpu import COMPILER_OPTIONS, Numba, launch_arguments
+from workbench.backends.builtin.numba_cpu import (
+    COMPILER_OPTIONS,
+    Numba,
+    launch_arguments,
+    without_collection,
+)
 from workbench.backends.process.pickling import pickled
 from workbench.backends.process.worker import running
 from workbench.backends.user.call import Call, built_in_launches, check_functions, own_arguments
@@ -125,7 +130,8 @@ def _compile(kernel: Any, values: Sequence[Any]) -> None:
             " args= says what to pass, as in args=lambda k: [k.x, k.y, k.x.size]."
         )
     try:
-        kernel.compile(tuple(map(numba.typeof, values)))
+        with without_collection():
+            kernel.compile(tuple(map(numba.typeof, values)))
     except numba.NumbaError as error:
         raise Crashed("The kernel did not build.", str(error)) from None
 
