@@ -7,6 +7,9 @@ p.steps[4 * axis + operand] along each of y's other p.axes axes, which come inne
 from collections.abc import Callable
 from typing import Any
 
+from numba import int64
+from numba.extending import register_jitable
+
 from .operations import Operation
 from .simd import Tensor, Vec, at, gather, get, lane_ids, load, splat, store, where
 from .simd.maths import switch
@@ -25,10 +28,31 @@ def fetch(x: Any, y: Any, block: Vec, access: Vec, channel_step: Vec, flat: Vec)
 
 
 @traced
-def combine(operation: Callable[..., Vec], y: Any, block: Vec, *operands: Any) -> Vec:
-    """Each operand is a tensor, its access, its channel step and its flat index in channel 0."""
-    used = (operands[4 * i : 4 * i + 4] for i in range(operation.__code__.co_argcount))
-    return operation(*(fetch(x, y, block, *place) for x, *place in used))
+def combine(operation: Callable[..., Vec], y: Any, block: Vec, places: Any, *tensors: Any) -> Vec:
+    used = range(operation.__code__.co_argcount)
+    return operation(*(fetch(tensors[i], y, block, *places[3 * i : 3 * i + 3]) for i in used))
+
+
+@register_jitable(forceinline=True)
+def locate(position: int, p: Any) -> Any:
+    """Each operand's access, channel step and flat index in channel 0. All operations share its build."""
+    access, across, steps, lengths = p.access, p.channel_steps, p.steps, p.lengths
+    rest, in_a, in_b, in_c, in_d = position, 0, 0, 0, 0
+    for axis in range(p.axes):
+        index = rest
+        if axis + 1 < p.axes:
+            rest //= lengths[axis]
+            index -= rest * lengths[axis]
+        in_a += index * steps[4 * axis]
+        in_b += index * steps[4 * axis + 1]
+        in_c += index * steps[4 * axis + 2]
+        in_d += index * steps[4 * axis + 3]
+    return (
+        int64(access[0]), int64(across[0]), in_a,
+        int64(access[1]), int64(across[1]), in_b,
+        int64(access[2]), int64(across[2]), in_c,
+        int64(access[3]), int64(across[3]), in_d,
+    )  # fmt: skip
 
 
 def elemwise(
@@ -42,24 +66,7 @@ def elemwise(
     first: int,
     last: int,
 ) -> None:
-    access, across, steps, lengths = p.access, p.channel_steps, p.steps, p.lengths
     for block in range(first, last):
         for position in range(y.size):
-            rest, in_a, in_b, in_c, in_d = position, 0, 0, 0, 0
-            for axis in range(p.axes):
-                index = rest
-                if axis + 1 < p.axes:
-                    rest //= lengths[axis]
-                    index -= rest * lengths[axis]
-                in_a += index * steps[4 * axis]
-                in_b += index * steps[4 * axis + 1]
-                in_c += index * steps[4 * axis + 2]
-                in_d += index * steps[4 * axis + 3]
-            value = combine(
-                operation, y, block,
-                a, access[0], across[0], in_a,
-                b, access[1], across[1], in_b,
-                c, access[2], across[2], in_c,
-                d, access[3], across[3], in_d,
-            )  # fmt: skip
+            value = combine(operation, y, block, locate(position, p), a, b, c, d)
             store(y, block * y.cstep + position, value)
