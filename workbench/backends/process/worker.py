@@ -90,8 +90,7 @@ class Worker:
             try:
                 self._pipe.send((task, sys.path, os.getcwd()))
                 if not self._pipe.poll(timeout + _BUILD_SECONDS):
-                    self.stop()
-                    raise _death(_LATE, True, timeout, "")
+                    raise _death(_LATE, True, timeout, self._printed())
                 outcome, error = self._pipe.recv()
             except (EOFError, ConnectionError):
                 with suppress(subprocess.TimeoutExpired):  # a kernel may only have closed the pipe
@@ -104,7 +103,9 @@ class Worker:
                     return self.call(task, timeout)
                 is_late = time.monotonic() - start >= timeout
                 raise _death(process.returncode, is_late, timeout, log) from None
-            except BaseException:  # an interrupt: its answer must not go to the next caller
+            except (
+                BaseException
+            ):  # an interrupt or a hang: its answer must not go to the next caller
                 self.stop()
                 raise
             if isinstance(error, _Stale):
@@ -180,6 +181,7 @@ def _death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
 def _main(descriptor: int, log: str, parent: int) -> None:
     global _in_worker
     _in_worker = True
+    del sys.argv[1:]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     follow_parent(parent, log)
     os.set_inheritable(descriptor, False)  # its closing is how the parent learns of a death
