@@ -17,6 +17,7 @@ import workbench as wb
 from workbench.backends.base import Job
 from workbench.backends.builtin.numba_cpu import Numba
 from workbench.backends.builtin.opencl import OpenCL
+from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Run
 from workbench.backends.devices.opencl_device import all_devices, find_device, pyopencl
 from workbench.backends.engines.ncnn_engine import Ncnn, _lines
@@ -62,7 +63,7 @@ def job_of(case: Case, **options: object) -> Job:
 
 def on_numba(job: Job) -> Timed:
     backend, run = Numba(), Run(job, target="numba")
-    run.plan()
+    plan(run)
     return lambda: sum(backend.launch(each, job) for each in run.launches)
 
 
@@ -121,7 +122,7 @@ def convolutions() -> Iterator[Measurement]:
 
 def on_opencl_cpu(job: Job, name: str, stack: ExitStack) -> Timed:
     backend, device, run = OpenCL(), find_device(name), Run(job, target="opencl-cpu")
-    run.plan()
+    plan(run)
     memory = stack.enter_context(device.holding(run.buffers))
     return lambda: sum(backend.launch(device, each, memory, job) for each in run.launches)
 

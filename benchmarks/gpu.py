@@ -11,6 +11,7 @@ from typing import Any
 import workbench as wb
 from workbench.backends.base import Job
 from workbench.backends.builtin.opencl import OpenCL
+from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Run
 from workbench.backends.devices.opencl_device import find_device
 from workbench.errors import Unsupported
@@ -39,7 +40,7 @@ def our_run(case: Case, device_name: str, **options: Any) -> tuple[float, int]:
     parsed = wb.Options(**options)
     job = Job(case, parsed, place(case, parsed))
     run = Run(job, target=device.target)
-    run.plan()
+    plan(run)
     with device.holding(run.buffers) as memory:
         seconds = min(
             sum(backend.launch(device, launch, memory, job) for launch in run.launches)

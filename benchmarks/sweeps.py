@@ -11,6 +11,7 @@ import workbench as wb
 from benchmarks.timing import best_of
 from workbench.backends.base import Job
 from workbench.backends.builtin.opencl import launch_arguments, program
+from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Run
 from workbench.backends.devices.opencl_device import find_device, pyopencl
 from workbench.testcases.placement import place, rounded
@@ -118,7 +119,7 @@ def edited_cell(packs, precisions, target):
         options = wb.Options(pack=pack, precision=precision)
         placement = place(case, options)
         run = Run(Job(rounded(case, placement), options, placement))
-        run.plan()
+        plan(run)
         return run
 
     runs = [prepared(*cell) for cell in itertools.product(packs, precisions)]

@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from workbench.backends.base import Job
 from workbench.backends.builtin.launches import cpu
+from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Run
 from workbench.backends.devices.opencl_device import find_device
 from workbench.options import FLOAT_PRECISIONS, PACKS
@@ -62,7 +63,7 @@ OTHERS = [
 def kernels_of(case, target="numba", **options):
     chosen = wb.Options(**options)
     run = Run(Job(case, chosen, place(case, chosen)), target=target)
-    run.plan()
+    plan(run)
     return {launch.kernel for launch in run.launches}
 
 

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from workbench.backends.base import Backend, Job, Result
+from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Launch, Run, dimensions
 from workbench.backends.process.worker import running
 from workbench.errors import Unsupported
@@ -33,7 +34,7 @@ class Numba(Backend):
 
     def execute(self, job: Job) -> Result:
         ran, run = self.ran(job), Run(job, target="numba")
-        run.plan()
+        plan(run)
         return run.result(ran, sum(self.launch(each, job) for each in run.launches))
 
     def device_name(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from workbench.backends.base import Backend, Job, Result
+from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Launch, Run, dimensions
 from workbench.backends.devices.opencl_device import FIRST_LINE, Device, find_device
 from workbench.backends.process.worker import running
@@ -28,7 +29,7 @@ class OpenCL(Backend):
     def execute(self, job: Job) -> Result:
         device = self.opened(job)
         ran, run = self.ran(job), Run(job, target=device.target)
-        run.plan()
+        plan(run)
         with device.holding(run.buffers) as memory:
             seconds = sum(self.launch(device, each, memory, job) for each in run.launches)
         return run.result(ran, seconds)

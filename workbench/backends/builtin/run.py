@@ -1,9 +1,7 @@
 """One run on packed buffers: its memory, and the kernel launches that fill its outputs."""
 
-import importlib
 import math
-import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.base import Job, Ran, Result, Target
-from workbench.backends.builtin import launches
 from workbench.backends.process.worker import in_worker
-from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array, Shape
 from workbench.numerics.formats import FORMATS
 from workbench.tensors.buffer import Buffer
@@ -122,12 +118,6 @@ class Run:
             )
         )
 
-    def plan(self) -> None:
-        """Record the layer's built-in launches."""
-        if self.case.layer not in launch_functions():
-            raise Unsupported(f"there is no built-in kernel for {self.case.layer}")
-        launch_functions()[self.case.layer](self)
-
     def result(self, ran: Ran, seconds: float, log: str = "") -> Result:
         outputs = self.outputs
         return Result(
@@ -160,15 +150,6 @@ def dimensions(layout: Layout) -> tuple[int, ...]:
         layout.pack,
         layout.blocks,
     )
-
-
-@cache
-def launch_functions() -> dict[str, Callable[[Run], None]]:
-    modules = (
-        importlib.import_module(f"{launches.__name__}.{module.name}")
-        for module in pkgutil.iter_modules(launches.__path__)
-    )
-    return {name: call for each in modules for name, call in getattr(each, "LAUNCHES", {}).items()}
 
 
 def scalar_record(scalars: Mapping[str, Any]) -> Any:

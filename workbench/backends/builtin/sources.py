@@ -6,6 +6,7 @@ from importlib.resources import files
 from workbench.backends.base import Job
 from workbench.backends.builtin.numba_cpu import PACKAGE
 from workbench.backends.builtin.opencl import kernel_file
+from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Run
 from workbench.errors import Unsupported, WorkbenchError, one_of
 from workbench.options import Options
@@ -19,7 +20,7 @@ def kernel_source(layer: str | Case, backend: str = "opencl") -> str:
     case = layer if isinstance(layer, Case) else cases(layer)[0]
     run = Run(Job(case, Options(), place(case, Options())))
     try:
-        run.plan()
+        plan(run)
     except Unsupported as error:
         raise WorkbenchError(f"layer={case.layer!r}: {error}.") from None
     launch = run.launches[-1]

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from workbench.backends.base import Job
-from workbench.backends.builtin.run import Launch, Run, dimensions, launch_functions, scalar_record
+from workbench.backends.builtin.planning import launch_functions, plan
+from workbench.backends.builtin.run import Launch, Run, dimensions, scalar_record
 from workbench.errors import Crashed, Unsupported, require
 from workbench.numerics.arrays import Array
 from workbench.tensors.buffer import Buffer
@@ -113,7 +114,7 @@ def built_in_launches(job: Job, name: str, weights: Any) -> tuple[Run, Call, str
     run = Run(job)
     call = Call(run, weights)
     if job.case.layer in launch_functions():
-        run.plan()
+        plan(run)
         used = [launch.kernel for launch in run.launches]
         if name in _built_in_names() and name not in used:
             raise Unsupported(f"this case runs the kernel {used[-1]}, not {name}")
