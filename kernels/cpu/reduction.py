@@ -46,17 +46,18 @@ def place(i: int, h: int, w: int, plane: int, row: int) -> int:
 
 
 def reduction(x: Tensor, y: Tensor, p: Any, first: int, last: int) -> None:
-    kind, plane, count = p.kind, x.h * x.w, p.box[0] * p.box[1] * p.box[2]
+    depth, height, width = p.box[0], p.box[1], p.box[2]
+    kind, plane, count = p.kind, x.h * x.w, depth * height * width
     kept = x.size // count
     neutral = -math.inf if kind == MAX else math.inf if kind == MIN else 1.0 * (kind == PROD)
     for item in range(first, last):
-        corner = place(item % kept, x.h // p.box[1], x.w // p.box[2], plane, x.w)
+        corner = place(item % kept, x.h // height, x.w // width, plane, x.w)
         blocks = range(item // kept, x.blocks if p.across else item // kept + 1)
         top = splat(x, -math.inf)
         if kind == LOG_SUM_EXP:
             for block in blocks:
                 for i in range(count):
-                    index = block * x.cstep + corner + place(i, p.box[1], p.box[2], plane, x.w)
+                    index = block * x.cstep + corner + place(i, height, width, plane, x.w)
                     is_real = lane_ids(x) + block * x.pack < x.c
                     top = where(is_real, maximum(top, load(x, index)), top)
             top = lane_max(top) if p.across else top
@@ -65,7 +66,7 @@ def reduction(x: Tensor, y: Tensor, p: Any, first: int, last: int) -> None:
         for block in blocks:
             is_real = lane_ids(x) + block * x.pack < x.c
             for i in range(count):
-                term = load(x, block * x.cstep + corner + place(i, p.box[1], p.box[2], plane, x.w))
+                term = load(x, block * x.cstep + corner + place(i, height, width, plane, x.w))
                 if kind == LOG_SUM_EXP:
                     term = exp(term - top)
                 elif kind in (SUMSQ, L2):
