@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests import correct
 from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.data import GENERATORS
 
@@ -35,9 +36,12 @@ def both_ways(text):
     return [shapes[::order] for shapes in shapes_of(text) for order in (1, -1)]
 
 
-def assert_correct(kernels, shapes, options=None, verdicts=("pass", "warn"), **keywords):
+def assert_correct(kernels, shapes, options=None, verdicts=None, **keywords):
     report = wb.check(wb.case("Elemwise", *shapes, **keywords), kernels, **options or {"pack": 4})
-    assert report.verdict in verdicts, report
+    if verdicts:
+        assert report.verdict in verdicts, report
+    else:
+        correct.assert_correct(report)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -240,4 +244,4 @@ def test_ncnns_operations(layer, kernels, full):
         for data, precision in itertools.product(GENERATORS, ("fp32", "fp16a")[: 1 + full]):
             other = case.replace(op_type=op_type, data=data)
             report = wb.check(other, kernels, pack=8, precision=precision)
-            assert report.verdict in ("pass", "warn"), report
+            correct.assert_correct(report)

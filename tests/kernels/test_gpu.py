@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import workbench as wb
+from tests.correct import assert_correct
 from workbench.backends.builtin.launches import gpu
 from workbench.backends.builtin.opencl import OpenCL
 from workbench.backends.devices.opencl_device import find_device
@@ -78,7 +79,7 @@ def check(opencl, launched):
 
     def check(case, **options):
         report = wb.check(case, opencl, **options)
-        assert report.verdict in ("pass", "warn"), report
+        assert_correct(report)
         launched.clear()
         wb.run(case, opencl, **options)
         return launched[-1]
@@ -157,7 +158,7 @@ def test_large_work_passes_unforced(layer, shapes, params, precision, opencl):
     if find_device(opencl.device).target != "opencl-gpu":
         pytest.skip("the OpenCL device is not a GPU")
     report = wb.check(wb.case(layer, *shapes, **params), opencl, pack=8, precision=precision)
-    assert report.verdict in ("pass", "warn"), report
+    assert_correct(report)
 
 
 def test_a_users_kernel_meets_the_plain_launch(opencl, launched):

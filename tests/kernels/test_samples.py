@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import workbench as wb
+from tests.correct import assert_correct
 from workbench.numerics.formats import ROUNDINGS
 from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.options import PACKS
@@ -13,10 +14,6 @@ from workbench.testcases.data import GENERATORS
 MATRIX = list(itertools.product(PACKS, FLOAT_PRECISIONS))
 # Each layer meets every pack and every precision; test_options.py crosses the two.
 PAIRS = [(16, "fp32"), (1, "fp16s"), (8, "fp16a"), (4, "bf16s"), (8, "fp16p")]
-
-
-def assert_correct(report):
-    assert report.verdict in ("pass", "warn"), report
 
 
 @pytest.mark.parametrize("layer", wb.layer_names())

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.correct import assert_correct
 from workbench.backends.base import Job
 from workbench.backends.builtin.launches import cpu
+from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Run
 from workbench.backends.devices.opencl_device import find_device
 from workbench.numerics.precision import FLOAT_PRECISIONS
@@ -63,7 +65,7 @@ OTHERS = [
 def kernels_of(case, target="numba", **options):
     chosen = wb.Options(**options)
     run = Run(Job(case, chosen, place(case, chosen)), target=target)
-    run.plan()
+    plan(run)
     return {launch.kernel for launch in run.launches}
 
 
@@ -86,7 +88,8 @@ def assert_same_bits_when_tuned(case, backend, target, options, monkeypatch):
         monkeypatch.setattr(cpu, name, value)
     assert not kernels_of(case, target, **options) & PLAIN
     tuned = wb.check(case, backend, **options)
-    assert tuned.verdict == plain.verdict in ("pass", "warn"), tuned
+    assert_correct(tuned)
+    assert tuned.verdict == plain.verdict
     assert tuned.actual[0].tobytes() == plain.actual[0].tobytes()
 
 

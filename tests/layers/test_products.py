@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.correct import assert_correct
 from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.testcases.data import GENERATORS
 
@@ -80,7 +81,7 @@ def test_the_int8_form_agrees_with_ncnn(layer):
     pytest.importorskip("ncnn")
     for case in wb.cases(layer):
         report = wb.check(case, "ncnn", pack=8, precision="int8", memory=None)
-        assert report.verdict in ("pass", "warn", "skip"), report
+        assert report.verdict in ("pass", "skip"), report
 
 
 @pytest.mark.full
@@ -88,7 +89,8 @@ def test_the_int8_form_agrees_with_ncnn(layer):
 def test_the_int8_kernels_pass(layer, kernels):
     cases = [case.replace(data=data) for case in wb.cases(layer) for data in GENERATORS]
     sweep = wb.sweep(cases, [kernels], pack=[1, 4, 8, 16], precision=["int8"])
-    assert {report.verdict for report in sweep} <= {"pass", "warn"}, sweep
+    for report in sweep:
+        assert_correct(report)
 
 
 @pytest.mark.parametrize(

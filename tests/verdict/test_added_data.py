@@ -11,11 +11,12 @@ NO_MAXIMUM = VALUE_FAULTS[0]
 
 
 @pytest.mark.parametrize("fault", VALUE_FAULTS, ids=lambda fault: fault.name)
-def test_the_mended_twin_of_each_fault_passes(fault):
-    """The faults themselves are the catalogue's."""
+def test_a_fault_that_needs_other_data_fails_and_its_mended_twin_passes(fault):
     precision = fault.precisions[len(fault.name) % len(fault.precisions)]
     report = fault.check(fault.kernel(mended=True), precision, memory=None)
     assert report.verdict == "pass", report
+    report = fault.check(fault.kernel(), precision, memory=None)
+    assert (report.verdict, report.findings[0].kind) == ("fail", fault.kind), report
 
 
 def test_a_finding_says_which_data_showed_it_and_keeps_that_data():

@@ -4,6 +4,24 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from benchmarks.faults import FAULTS
+
+FIRST_OF_EACH_KIND = {fault.kind: fault.name for fault in reversed(FAULTS)}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(
+            f, id=f.name, marks=() if FIRST_OF_EACH_KIND[f.kind] == f.name else pytest.mark.full
+        )
+        for f in FAULTS
+    ],
+)
+def test_the_catalogue(fault, opencl):
+    report = fault.check(fault.kernel(), fault.precisions[0])
+    assert report.verdict in fault.verdicts, report
+    assert report.findings[0].kind == fault.kind, report
 
 
 def changed(index, change):

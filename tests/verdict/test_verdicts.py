@@ -1,10 +1,14 @@
 """Faults get `fail` and correct kernels do not, at every precision."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import workbench as wb
+from benchmarks import correct
 from workbench.numerics.precision import FLOAT_PRECISIONS
+from workbench.testcases.data import GENERATORS
 
 
 def reference(case, options):
@@ -72,6 +76,16 @@ def test_an_activation_does_not_hide_a_term(activation, precision):
 def test_a_single_output_is_enough(fault, precision):
     case = wb.case("Convolution", (256, 3, 3), num_output=1, kernel_w=3, bias_term=1)
     assert wb.check(case, here(FAULTS[fault]), precision=precision).verdict == "fail"
+
+
+@pytest.mark.parametrize(("order", "fused"), list(itertools.product(correct.ORDERS, (False, True))))
+def test_independent_implementations_never_fail(order, fused, full):
+    kernel = here(correct.implementation(order, fused))
+    precisions = itertools.cycle(("fp32", "fp16s", "fp16a", "bf16s", "fp16a", "fp32", "bf16s"))
+    cells = list(itertools.product(correct.cases(), GENERATORS))
+    for case, data in cells if full else cells[correct.ORDERS.index(order) % 3 :: 3]:
+        report = wb.check(case.replace(data=data), kernel, precision=next(precisions))
+        assert report.verdict in ("pass", "warn"), report
 
 
 def test_judge_says_when_it_could_not_have_failed():

@@ -26,6 +26,7 @@ class Ncnn(Backend):
     name: str = "ncnn"
     winograd: bool = True
     sgemm: bool = True
+    shares_heap: ClassVar[bool] = True
     loads: ClassVar[str | None] = ".param"
     largest_tile: ClassVar[str] = "F(6,3)"
 

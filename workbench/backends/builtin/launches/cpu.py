@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.builtin.run import Run
-from workbench.layers.windows import Window
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FORMATS
+from workbench.programs.convolution import Window
 from workbench.tensors.buffer import Buffer
 
 LARGE_SUMS = 1_000_000  # multiply-adds

@@ -6,7 +6,7 @@ from typing import Any
 from workbench.backends.builtin.launches.scalars import window_scalars
 from workbench.backends.builtin.run import Run
 from workbench.layers.families.pooling import counts_padding, windows
-from workbench.layers.windows import Window
+from workbench.programs.convolution import Window
 
 
 def _pooling(run: Run) -> None:

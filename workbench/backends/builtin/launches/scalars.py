@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.layers.record import Params
-from workbench.layers.windows import Window
+from workbench.programs.convolution import Window
 
 NO_ACTIVATION = Params({"activation_type": 0, "activation_params": ()})
 
