@@ -1,11 +1,11 @@
 """What a kernel that is known to be right may be told."""
 
 # Data of these kinds may have an answer that does not fit its format, or has no value at all.
-_EXTREME = {"large": "overflow", "offset": "overflow", "special": "inconclusive"}
+_EXTREME = {"large": {"overflow"}, "offset": {"overflow"}, "special": {"overflow", "inconclusive"}}
 
 
 def assert_correct(report):
     """A pass; or a warning that is about the data, and not about the kernel's arithmetic."""
-    allowed = _EXTREME.get(report.case.given.get("data"))
+    allowed = _EXTREME.get(report.case.given.get("data"), set())
     assert report.verdict in ("pass", "warn"), report
-    assert {finding.kind for finding in report.findings} <= {allowed}, report
+    assert {finding.kind for finding in report.findings} <= allowed, report

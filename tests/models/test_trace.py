@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.models.conftest import SMALL
+from workbench.backends.engines.ncnn_wheel import cpu_traits
 from workbench.numerics.arrays import relative_l2
 
 
@@ -48,11 +50,14 @@ def test_the_output_error_is_that_of_a_run_over_all_samples(small, x, precision)
     assert trace.first_overflow is None
 
 
-def test_emulated_bf16_is_ncnns_own(small, x):
+def test_emulated_bf16_is_ncnns_own(written, x):
+    """With bfloat16 instructions, ncnn breaks ties to even. The first ties come at the addition."""
     pytest.importorskip("ncnn")
-    actual = wb.run_model(small, x, "ncnn", precision="bf16s")["out"]
+    blob = "out" if cpu_traits()["bf16 rounding"] == "away" else "d"
+    model = written(*SMALL.splitlines()[2:], outputs=[blob])
+    actual = wb.run_model(model, x, "ncnn", precision="bf16s")[blob]
     like_ncnn, plain = (
-        wb.run_model(small, x, precision="bf16s", rounding=r)["out"] for r in (None, "nearest")
+        wb.run_model(model, x, precision="bf16s", rounding=r)[blob] for r in (None, "nearest")
     )
     assert relative_l2(actual, like_ncnn) < relative_l2(actual, plain) / 2
 

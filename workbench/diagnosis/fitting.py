@@ -63,13 +63,14 @@ class Fitter:
     def alike(self, suspects: Iterable[Mutant]) -> Fit | None:
         """A slip that lives on rounding or overflow: it is wrong in the same places, by about as much."""
         error = np.abs(self.oracle.error(self.actual))
+        rms = np.sqrt(np.nanmean(np.fmin(self.oracle.expected**2, 1e100)))
         for mutant in (each for each in suspects if each.is_rough):
             theirs = np.abs(self.oracle.error(self.oracle.mutated(mutant)))
             wrong = theirs > 2 * self.slack
             both = wrong & self.bad
             if both.sum() >= max(wrong.sum() / 2, self.bad.sum() / 4, 1):
                 ours, its = np.median(error[both]), np.median(theirs[both])
-                if ours == its or its / _ALIKE < ours < its * _ALIKE or mutant.is_erratic:
+                if its / _ALIKE < ours < its * _ALIKE or (ours == np.inf and its > rms):
                     return Fit(mutant, 1, 0)
         return None
 

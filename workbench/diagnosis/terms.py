@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from workbench.diagnosis.fitting import Fit, Fitter
-from workbench.numerics.arrays import error_of
+from workbench.numerics.arrays import error_of, over
 from workbench.programs.graph import Node, term_shape
 from workbench.programs.mutants import missing, without
 from workbench.programs.primitives import Reduce
@@ -23,7 +23,7 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
     def damage(term: int) -> float:
         fitter = probe(term)
         error, expected = fitter.oracle.error(fitter.actual), fitter.oracle.expected
-        return min(float(np.abs(error).max()), float(np.abs(expected).max()) or np.inf)
+        return float(np.fmin(over(np.abs(error).max(), np.abs(expected).max()), 1))
 
     def is_wrong(other: int) -> bool:
         return damage(other) > damage(term) / 4
@@ -40,16 +40,16 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
             if not all(is_wrong(int(np.ravel_multi_index(each, shape))) for each in moved):
                 terms &= np.indices(shape)[axis] == index[axis]
         mutant = without(node, terms)
-    right = next((each for each in (count // 2, 0, count - 1) if not is_wrong(each)), None)
-    if right is None or (term < count and terms.all()):
+    right = [each for each in (count // 2, 0, count - 1) if not is_wrong(each)]
+    if not right or (terms.all() if term < count else len(right) < 3):
         return None
     # A sum that divides is zero without its only term, so it gets a right one for company.
-    fitter = probe(term, right) if isinstance(node.op, Reduce) and mutant.says else probe(term)
+    fitter = probe(term, right[0]) if isinstance(node.op, Reduce) and mutant.says else probe(term)
     for amount in _FATES if mutant.says else _FATES[:1]:
         # Loosely, since a kernel that drops a term may leave it out of its count too.
         arrays = (fitter.oracle.mutated(mutant, amount), fitter.oracle.expected)
         left, whole = (np.fmin(error_of(each, fitter.actual), 1e30)[fitter.bad] for each in arrays)
-        if np.linalg.norm(left) < np.linalg.norm(whole) / 4:
+        if np.linalg.norm(left) < np.linalg.norm(whole) / 12:
             finding = Fit(mutant, amount, 0).finding
             seen = f"That is so in {fitter.bad.sum():,} of {fitter.bad.size:,} outputs of a probe."
             return Finding(finding.kind, f"{finding.message} {seen}")

@@ -30,6 +30,8 @@ SLIGHT = 0.02  # the error of scale that a check should see
 _NEUTRAL = {"sum": 0.0, "max": -np.inf, "min": np.inf, "prod": 1.0}
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
 _EXP_OVERFLOWS = 89
+ZEROS = "the output is all zeros"
+_OUTPUT = "the output"
 _LOOP = "Check the bounds and the start of the loop over it."
 
 
@@ -44,7 +46,6 @@ class Mutant:
     advice: str = ""
     says: Callable[[float], str] | None = None
     is_rough: bool = False  # it lives on rounding or overflow, so a kernel's error is only like it
-    is_erratic: bool = False  # and that error may be of any size
     drops: bool = False  # it leaves out terms of its node
     applies: Callable[[Precision], bool] = lambda precision: True
     is_likely: Callable[[float], bool] = lambda amount: amount != 0  # may a fit end at this amount
@@ -65,7 +66,10 @@ class Mutant:
 @lru_cache(maxsize=256)
 def mutants(program: Program) -> list[Mutant]:
     """Those that a check tries to be able to see, from the outputs back."""
-    found = [_scaled(node, "the output") for node in dict.fromkeys(program.outputs)]
+    found = [_scaled(node, _OUTPUT) for node in dict.fromkeys(program.outputs)]
+    found += [
+        Mutant(node, None, ZEROS, lambda values: np.zeros(())) for node in program.outputs[:1]
+    ]
     for node in reversed(program.live):
         found += _of(node, program)
     return found
@@ -221,7 +225,7 @@ def _scaled(node: Node, what: str) -> Mutant:
     def says(amount: float) -> str:
         gain = 1 + amount * SLIGHT
         digits = max(4, 2 - math.floor(math.log10(abs(gain - 1) or 1)))
-        return f"for {what}, actual ÷ expected is {gain:.{digits}g} throughout"
+        return f"{f'for {what}, ' * (what != _OUTPUT)}actual ÷ expected is {gain:.{digits}g} throughout"
 
     advice = "Check the constants, the divisor and any quantisation scale."
     slip = f"{what} is {SLIGHT:.0%} too large"
@@ -272,7 +276,6 @@ def _in_one_pass(node: Node, x: Node) -> Mutant:
         lambda v: np.maximum(v[node] - FLOAT32.ulp(value_of(node, [v[x] ** 2])), 0),
         "E[x²] − E[x]² cancels where the mean is large. Subtract the mean first.",
         is_rough=True,
-        is_erratic=True,
     )
 
 

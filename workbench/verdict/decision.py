@@ -175,12 +175,10 @@ class Decision:
             if beyond.any():
                 return start + _counted(each, beyond, "over their limit", len(evidence))
         if is_doubted:
-            why = (
-                "follow a pattern that noise does not"
-                if noise < 2
-                else f"are {noise:.1f} times their noise"
+            why = f"are {noise:.1f} times their noise" if noise > 2 else "follow a pattern"
+            return (
+                f"{start}{'n' if start else 'N'}o element is over its limit, but the errors {why}."
             )
-            return f"{start}{'n' if start else 'N'}o element is over its limit, but together the errors {why}."
         for each in evidence:
             if (beyond := each.error > each.budget).any():
                 return _counted(

@@ -6,8 +6,8 @@ None of them depends on the error's size, so more damage never finds a new excus
 import numpy as np
 
 from workbench.numerics import calibration
-from workbench.numerics.arrays import Array
-from workbench.numerics.formats import Format
+from workbench.numerics.arrays import Array, error_of
+from workbench.numerics.formats import BFLOAT16, Format
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
 from workbench.verdict.observation import Observation, admits, rms
@@ -27,12 +27,12 @@ def _both(emulated: Precision, seen: Observation) -> tuple[Array, Array]:
 
 
 def resembles(emulated: Precision, seen: Observation) -> bool:
-    """The two errors correlate; or it overflows, and nothing is left to compare."""
+    """Much of each error lies along the other; or it overflows, and nothing is left to compare."""
     ours, theirs = _both(emulated, seen)
-    correlates = ours @ theirs > calibration.RESEMBLANCE * np.sqrt(
-        (ours @ ours) * (theirs @ theirs)
+    larger = max(np.sqrt((ours @ ours) * (theirs @ theirs)), theirs @ theirs)
+    return bool(
+        ours @ theirs > calibration.RESEMBLANCE * larger or not np.isfinite(seen.actual).all()
     )
-    return bool(correlates or not np.isfinite(seen.actual).all())
 
 
 def is_the_error_of(emulated: Precision, seen: Observation) -> bool:
@@ -42,7 +42,14 @@ def is_the_error_of(emulated: Precision, seen: Observation) -> bool:
 
 
 def is_held_in(format: Format, seen: Observation) -> bool:
-    return np.array_equal(format.round(seen.actual), seen.actual, equal_nan=True)
+    """Every result is a value of this format, and of no coarser one. The right ones are not."""
+
+    def misfits(format: Format, values: Array) -> int:
+        return np.count_nonzero(error_of(values, format.round(values)))
+
+    is_coarser = format != BFLOAT16 and not misfits(BFLOAT16, seen.actual)
+    is_telling = misfits(format, seen.oracle.expected) >= min(calibration.FEWEST, seen.actual.size)
+    return is_telling and not is_coarser and not misfits(format, seen.actual)
 
 
 def is_stored_as(stored: Precision, seen: Observation) -> bool:
@@ -62,8 +69,10 @@ def is_in_the_sums(precision: Precision, seen: Observation) -> bool:
 def has_tiles(length: int, seen: Observation) -> bool:
     """A large Winograd tile is several times noisier at some of its positions than at others."""
     error = np.abs(seen.oracle.split(seen.error)[0])
-    if length < 4 or max(error.shape[1:]) < 3 or not np.isfinite(error).all():
+    if length < 4 or not np.isfinite(error).all():
         return True
+    if max(error.shape[1:]) < 3:  # too small to show a tile
+        return not seen.is_gross
     error = np.where(seen.outputs[0] == 0, np.nan, error)  # an activation hides it there
     for axis in range(1, error.ndim):
         lines = (line[~np.isnan(line)] for line in np.moveaxis(error, axis, 0))

@@ -74,6 +74,10 @@ def _masked(case: Case) -> Case:
     return case.holding(inputs, case.weights)
 
 
+def _integers(case: Case) -> Case:
+    return case if all(map(is_float, case.inputs)) else case.replace(data="large")
+
+
 def _tiny_weights(case: Case) -> Case:
     weights = {
         name: w * np.float32(2**-16) if is_float(w) else w for name, w in case.weights.items()
@@ -102,4 +106,6 @@ RECIPES: dict[str, Recipe] = {
     "values of up to 2,000": _between(-2e3, 2e3),
     "values of up to 200,000": _between(-2e5, 2e5),
     "weights near 1e-5": _tiny_weights,
+    "integers of their type's whole range": _integers,
+    "NaN and infinities": _inputs(lambda x, rng, i: np.resize([np.nan, np.inf, -np.inf], x.shape)),
 }

@@ -149,9 +149,12 @@ def _excuses(
 def _is_a_slip(declared: Precision, seen: Observation) -> bool:
     """A mutant in the declared arithmetic gives this very error, which noise would not."""
     independent, fitter = seen.oracle.independent, seen.fitter(declared)
-    if independent < calibration.FEWEST or seen.is_explained_by(declared):
+    if seen.is_explained_by(declared):
         return False
+    tried = list(suspects(seen.oracle.program))
     has_long_channels = independent >= 4 * calibration.FEWEST * sum(map(len, seen.outputs))
-    if has_long_channels and fitter.matches(fitter.by_channel()) is not None:
-        return True
-    return fitter.best(suspects(seen.oracle.program)) is not None
+    return bool(
+        fitter.alike(tried)
+        or (has_long_channels and fitter.matches(fitter.by_channel()) is not None)
+        or (independent >= calibration.FEWEST and fitter.best(tried))
+    )

@@ -15,11 +15,11 @@ from workbench.numerics.arrays import Array
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
 from workbench.programs.graph import Node, term_shape
-from workbench.programs.mutants import Mutant, mutants, without
+from workbench.programs.mutants import ZEROS, Mutant, mutants, without
 from workbench.programs.primitives import Products, Reduce
 from workbench.reports.report import Finding
 from workbench.testcases.case import Case
-from workbench.testcases.oracle import Oracle, feeds
+from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import rounded
 from workbench.verdict.observation import Observation, admits, rms
 from workbench.verdict.probes import Probes, probes_of
@@ -62,7 +62,6 @@ class Search:
         self._is_small = max(node.size for node in self.own.program.nodes) <= _SMALL
         self._held: dict[Any, Any] = self._known if self._is_small else {}
         self.shown: set[Mutant] = set()  # by added data
-        self.is_blind = True  # an output of zeros would pass all the added data
 
     def _recalled(self, key: Any, make: Callable[[], Known], held: bool = False) -> Known:
         store = self._held if held else self._known
@@ -91,7 +90,6 @@ class Search:
         ]
         for node in self._sums() if probes else ():
             if not self._is_plain(node) and (plan := self._plan(node)):
-                self.is_blind = False
                 self.shown.update(each for each in left if each.drops and each.node is node)
                 yield from self._probed(*plan)
         # What no data shows with a margin may still show without one.
@@ -99,32 +97,44 @@ class Search:
             for name in RECIPES:
                 left = [each for each in left if each not in self.shown]
                 shows = [each for each in left if self._strength(name, each) >= least]
-                if shows:
-                    self.is_blind = False
+                if shows and (oracle := self._recipe(name)):
                     self.shown.update(shows)
-                    yield self.observed(self._recipe(name), name)
+                    yield self.observed(oracle, name)
             left = [each for each in left if not would_fail(self.own, each, precision, 1)]
-        # A slip that no data tells from the reference is none.
+        # A slip that no data tells from the reference is none, unless no data tells anything.
+        left = [each for each in left if each.kind != "scale" and each.slip != ZEROS]
         self.shown.update(
             each for each in left if not any(self._strength(n, each) for n in RECIPES)
         )
 
+    @property
+    def is_blind(self) -> bool:
+        """An output of zeros would pass all the added data."""
+        return not any(each.slip == ZEROS for each in self.shown)
+
     def _shown_by_own(self, mutant: Mutant) -> bool:
         return would_fail(self.own, mutant, self.precision, calibration.MARGIN)
 
-    def _recipe(self, name: str) -> Oracle:
+    def _recipe(self, name: str) -> Oracle | None:
+        """None if the data does not fit the storage, or has no answer."""
+
+        def make() -> Oracle | None:
+            case = RECIPES[name](self._base)
+            oracle = self.oracle(case)
+            pairs = zip(case.inputs, oracle.case.inputs, strict=True)
+            fits = all(np.array_equal(np.isinf(a), np.isinf(b)) for a, b in pairs)
+            return oracle if fits and not np.isnan(oracle.expected).any() else None
+
         if not self._is_small:  # one at a time
             self._held = {key: value for key, value in self._held.items() if key in ("base", name)}
-        with np.errstate(all="ignore"):
-            return self._recalled(name, lambda: self.oracle(RECIPES[name](self._base)), held=True)
+        return self._recalled(name, make, held=True)
 
     def _strength(self, name: str, mutant: Mutant) -> float:
         """The margin with which this data shows the mutant; a half if it only changes the result."""
 
         def measure() -> float:
             oracle = self._recipe(name)
-            overflowed = any(np.isposinf(x).any() for x in feeds(oracle.case).values())
-            if overflowed or np.isnan(oracle.expected).any() or not oracle.change(mutant).any():
+            if oracle is None or not oracle.change(mutant).any():
                 return 0
             margins = (calibration.MARGIN, 1)
             return next((m for m in margins if would_fail(oracle, mutant, self.precision, m)), 0.5)
