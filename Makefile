@@ -39,7 +39,7 @@ lint: env
 	$(BIN)/lint-imports
 
 score: env
-	$(BIN)/python -m benchmarks.score
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.score
 
 bench: env
 	$(BIN)/pip install --quiet -e ".[bench]"

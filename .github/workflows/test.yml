@@ -13,3 +13,4 @@ jobs:
         run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers libvulkan1 oclgrind
       - run: make lint
       - run: make test
+      - run: make score

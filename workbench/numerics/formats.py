@@ -35,6 +35,11 @@ class Format:
         power = (np.asarray(values, np.float64).view(np.uint64) & _EXPONENT_BITS).view(np.float64)
         return np.maximum(power, self.smallest_normal) * self.epsilon
 
+    def holds_plainly(self, values: Array) -> bool:
+        """Each is zero or a normal number of this format."""
+        is_normal = (np.abs(values) >= self.smallest_normal) | (values == 0)
+        return bool(is_normal.all() and (self.round(values) == values).all())
+
     def flushes(self, rounding: str | None) -> bool:
         """Whether a store turns subnormals into zero, as ncnn's truncating fp16 cast does."""
         return rounding == "truncate" and self.name == "float16"

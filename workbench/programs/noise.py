@@ -37,6 +37,7 @@ class Tensor:
 
     format: Format | None  # None for integers and bools
     doubt: Array | None = None
+    is_plain: bool = False  # its values are known to be normal numbers of that format, or zeros
 
 
 def noise(
@@ -123,7 +124,7 @@ def _error_of(
 
 def _loaded(value: Array, tensor: Tensor, model: Model) -> Error:
     """A device may narrow an input, flush its subnormals, and do anything with its NaNs."""
-    if tensor.format is None:
+    if tensor.format is None or (tensor.is_plain and model.staging in (None, tensor.format)):
         return EXACT
     error = EXACT if tensor.doubt is None else within(tensor.doubt)
     error = model.narrowed(value, error, tensor.format)

@@ -132,18 +132,28 @@ class Oracle:
             self.known[precision, level] = Allowance(deviation, flat([e.bound for e in errors]))
         return self.known[precision, level]
 
-    def _held(self, precision: Precision) -> tuple[dict[int | str, Tensor], list[Tensor]]:
+    @cached_property
+    def _tensors(self) -> tuple[dict[int | str, Tensor], list[Tensor]]:
         dtypes: dict[Any, str] = dict(enumerate(each.dtype for each in self.placement.inputs))
         dtypes |= weight_formats(self.case, self.placement)
-        is_narrower = precision.storage != self.placement.precision.storage
-
-        def held(dtype: str, doubt: Array | None) -> Tensor:
-            format = FORMATS.get(dtype)
-            return Tensor(precision.format if format and is_narrower else format, doubt)
-
-        inputs = {key: held(dtype, self.input_doubts.get(key)) for key, dtype in dtypes.items()}
+        inputs = {}
+        for key, x in feeds(self.case).items():
+            format, doubt = FORMATS.get(dtypes[key]), self.input_doubts.get(key)
+            is_plain = bool(format and doubt is None and format.holds_plainly(x))
+            inputs[key] = Tensor(format, doubt, is_plain)
         doubts = self.output_doubts or [None] * len(self.formats)
-        return inputs, list(map(held, (each.dtype for each in self.placement.outputs), doubts))
+        return inputs, list(map(Tensor, self.formats, doubts))
+
+    def _held(self, precision: Precision) -> tuple[dict[int | str, Tensor], list[Tensor]]:
+        """With another storage than the placement's, every float tensor is taken to be of that."""
+        inputs, outputs = self._tensors
+        if precision.storage == self.placement.precision.storage:
+            return inputs, outputs
+
+        def narrowed(tensor: Tensor) -> Tensor:
+            return Tensor(tensor.format and precision.format, tensor.doubt)
+
+        return {key: narrowed(x) for key, x in inputs.items()}, list(map(narrowed, outputs))
 
     def placed(self, placement: Placement) -> "Oracle":
         """The same, for another placement of the same formats."""

@@ -38,17 +38,20 @@ def resembles(emulated: Precision, seen: Observation) -> bool:
 def is_the_error_of(emulated: Precision, seen: Observation) -> bool:
     ours, theirs = _both(emulated, seen)
     is_alike = rms(ours - theirs) < calibration.LIKENESS * rms(ours)
-    return is_alike and np.count_nonzero(theirs) >= 4 * calibration.FEWEST
+    return bool(is_alike and np.count_nonzero(theirs) >= 4 * calibration.FEWEST)
 
 
 def is_held_in(format: Format, seen: Observation) -> bool:
     """Every result is a value of this format, and of no coarser one. The right ones are not."""
 
     def misfits(format: Format, values: Array) -> int:
-        return np.count_nonzero(error_of(values, format.round(values)))
+        return int(np.count_nonzero(error_of(values, format.round(values))))
 
     is_coarser = format != BFLOAT16 and not misfits(BFLOAT16, seen.actual)
-    is_telling = misfits(format, seen.oracle.expected) >= min(calibration.FEWEST, seen.actual.size)
+    fewest = min(calibration.FEWEST, seen.oracle.independent)
+    is_telling = (
+        min(misfits(format, seen.oracle.expected), len({*seen.actual[:4096]} - {0})) >= fewest
+    )
     return is_telling and not is_coarser and not misfits(format, seen.actual)
 
 

@@ -101,7 +101,7 @@ class Observation:
         return admits(self.oracle, self.oracle.allowance(precision, level), self.error)
 
     def is_explained_by(self, precision: Precision, level: Level = Level.WORST) -> bool:
-        is_within = self.is_within(precision, Level.USUAL) or self.is_within(precision, level)
+        is_within = self.is_within(precision, level) or self.is_within(precision, Level.USUAL)
         return is_within and not self.leans(precision)
 
     def leans(self, precision: Precision) -> bool:
