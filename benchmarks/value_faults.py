@@ -35,6 +35,10 @@ def less_the_last(x, axis, keepdims):
     return np.delete(x, -1, axis).max(axis, keepdims=True)
 
 
+def of_all_rows(x, axis, keepdims):
+    return x.max()
+
+
 def softmax(case, **slip):
     return shares(case.inputs[0], case.params.axis, **slip)
 
@@ -69,11 +73,11 @@ def half_the_lanes_twice(squares):
     return 2 * squares.reshape(len(squares), -1, 8)[..., :4].sum((1, 2))[:, None]
 
 
-def norm(case, eps=None, padding=0, total=every_lane, one_pass=False, outside=False):
+def norm(case, eps=None, padding=0, total=every_lane, one_pass=False, outside=False, centred=True):
     (x,), p, w = case.inputs, case.params, case.weights
     rows = x.reshape(p.get("group", len(x)), -1)
     count, eps = rows.shape[1], F(p.eps if eps is None else eps)
-    mean = rows.mean(1, keepdims=True) * (case.layer != "RMSNorm")
+    mean = rows.mean(1, keepdims=True) * (centred and case.layer != "RMSNorm")
     variance = (total((rows - mean) ** 2) + padding * mean * mean) / count
     if one_pass:
         variance = np.maximum(total(rows * rows) / count - mean * mean, 0)
@@ -157,6 +161,7 @@ VALUE_FAULTS = [
     fault("no maximum", "formula", SOFTMAX, softmax, top=no_maximum),
     fault("the maximum starts from zero", "formula", SOFTMAX, softmax, top=from_zero),
     fault("the maximum misses the last element", "term", SOFTMAX, softmax, top=less_the_last),
+    fault("all rows share one maximum", "formula", SOFTMAX, softmax, top=of_all_rows),
     fault("no maximum", "formula", SDPA, sdpa, top=no_maximum),
     fault("one key of padding is not masked", "term", SDPA, sdpa, padding=1),
     fault("a fully masked row gives NaN", "formula", MASKED, sdpa, guard=False),
@@ -168,6 +173,7 @@ VALUE_FAULTS = [
     fault("no eps", "formula", GROUP, norm, eps=0),
     fault("eps is 1e-6, not 1e-5", "formula", INSTANCE, norm, eps=1e-6),
     fault("eps is outside the root", "formula", LAYER, norm, outside=True),
+    fault("the mean is not subtracted", "formula", LAYER, norm, centred=False),
     fault("padding in the variance", "term", LAYER, norm, padding=243),
     fault("padding in the variance", "term", INSTANCE, norm, padding=31),
     # In 16 bits, a stored mean loses as much as this does.
@@ -177,6 +183,7 @@ VALUE_FAULTS = [
     fault("the maximum starts from zero", "formula", GLOBAL, global_maximum, top=from_zero),
     fault("the maximum misses the last element", "term", GLOBAL, global_maximum, top=less_the_last),
     fault("ReLU6 does not clamp", "formula", DENSE, dense, top=np.inf),
+    formula("a clamp at 6", "ReLU", lambda x: np.maximum(x, 0), lambda x: np.clip(x, 0, 6)),
     formula("inf / inf", "Sigmoid", special.expit, lambda x: np.exp(x) / (1 + np.exp(x))),
     formula("inf / inf", "TanH", np.tanh, lambda x: np.sinh(x) / np.cosh(x)),
     formula(

@@ -282,3 +282,30 @@ def test_every_combination_of_fields_can_be_run_and_judged():
         declared = wb.Precision(storage=storage, accumulator=accumulator, operands=operands)
         report = wb.check(case, "reference", precision=declared)
         assert report.verdict == "pass", report
+
+
+def test_operands_that_overflow_on_added_data_are_still_only_a_weaker_arithmetic():
+    half = narrowed("float16")
+    case = wb.case("InnerProduct", (8, 144), num_output=16, bias_term=1)
+    report = checked(
+        case, lambda x, weight_data, bias_data: half(x) @ half(weight_data).T + bias_data
+    )
+    assert (report.verdict, report.arithmetic) == ("warn", wb.Precision(operands="float16"))
+
+
+def test_rounded_operands_pass_on_data_whose_roundings_do_not_average_out():
+    case = wb.case(
+        "Convolution3D",
+        (32, 2, 12, 12),
+        num_output=24,
+        kernel_w=3,
+        pad_front=2,
+        pad_behind=0,
+        pad_value=1.0,
+        bias_term=1,
+        data="ramp",
+        seed=3,
+    )
+    assert (
+        wb.check(case, "reference", precision=wb.Precision(operands="bfloat16")).verdict == "pass"
+    )

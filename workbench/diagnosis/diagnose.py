@@ -57,6 +57,8 @@ def diagnose(
             or term
             or (_slip(main, is_probe) if is_probe else None)
             or _rough_slip(main)
+            # Rows that share a wrong sum are off by chance amounts, and so form chance patterns.
+            or (None if weaker or bad.mean() <= 0.5 else _in_a_shared_sum(main))
             or first(position.broadcast, _lane_or_tail, values.scale)
             or values.whole_steps(main, bad)
             or _if_everywhere(weaker, main)

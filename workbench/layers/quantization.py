@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.layers.domain import Domain, Stretched
+from workbench.layers.functions import clip
 from workbench.layers.record import Params, Weight
 from workbench.numerics.arrays import Array, Shape
 from workbench.numerics.formats import FLOAT16
@@ -34,10 +35,14 @@ def summing_integers(p: Params, placement: Placement) -> Placement:
     return replace(placement, precision=replace(placement.precision, accumulator="float32"))
 
 
-def nearest_int8(values: Array) -> Array:
+def _nearest(values: Array) -> Array:
     """Ties go away from zero, and NaN to zero."""
-    size = np.minimum(np.abs(np.nan_to_num(values), dtype=np.float64), LARGEST)
-    return np.copysign(np.floor(size + 0.5), values) + 0.0
+    values = np.nan_to_num(values).astype(np.float64)
+    return np.copysign(np.floor(np.abs(values) + 0.5), values) + 0.0
+
+
+def nearest_int8(values: Array) -> Array:
+    return _nearest(np.clip(values, -LARGEST, LARGEST))
 
 
 def row_scales(rows: Array) -> Array:
@@ -63,7 +68,7 @@ def scaled_rows(weights: Array, scales: Array) -> Array:
 
 def to_int8(x: Node, scale: Node) -> Node:
     """x * scale, rounded and saturated. Within an ulp of a tie, the limit admits either side."""
-    return apply("rounding to int8", nearest_int8, x * scale)
+    return apply("rounding to int8", _nearest, clip(x * scale, -LARGEST, LARGEST))
 
 
 def _inverse(x: Array) -> Array:

@@ -11,7 +11,7 @@ from workbench.numerics.arrays import Array
 from workbench.numerics.formats import ARITHMETIC_FORMATS, FLOAT32, FORMATS, Format
 from workbench.numerics.precision import Precision
 
-_HUGE = 1e60  # beyond every format, while its fourth power is still a number
+HUGE = 1e60  # beyond every format, while its fourth power is still a number
 
 
 class Level(Enum):
@@ -49,7 +49,7 @@ class Error:
         """Bounds add up as if every error were at its largest, which many never are at once."""
         if not self:
             return self
-        tight = np.fmin(calibration.SIGMAS * np.sqrt(self.variance), _HUGE)
+        tight = np.fmin(calibration.SIGMAS * np.sqrt(self.variance), HUGE)
         bound = np.where(self.bound < np.inf, np.minimum(self.bound, tight), self.bound)
         return Error(np.fmin(self.variance, bound * bound), bound)
 

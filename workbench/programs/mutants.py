@@ -72,12 +72,13 @@ def mutants(program: Program) -> list[Mutant]:
     ]
     for node in reversed(program.live):
         found += _of(node, program)
-    return found
+    return found + [_coarser(each) for each in found if each.kind == "scale"]
 
 
 def suspects(program: Program) -> Iterator[Mutant]:
     """Those and their variants, to fit to an error."""
     yield from (each for each in mutants(program) if each.kind)
+    yield from map(_offset, dict.fromkeys(program.outputs))
     for node in program.live:
         if isinstance(node.op, Reduce | Products):
             shape = term_shape(node)
@@ -107,6 +108,9 @@ def _of(node: Node, program: Program) -> Iterator[Mutant]:
                 "exp overflows from 88.7 in float32, and from 11.1 in float16.",
                 is_rough=True,
             )
+        case Add(-1) if last.size < node.size and last.operands:
+            slip = f"nothing is subtracted at {node.where}"
+            yield Mutant(node, "formula", slip, lambda values: values[first])
         case Add() if (term := _parameter(node)) and np.any(getattr(term.op, "value", True)):
             yield (gone := missing(node, term))
             if gone.kind == "formula":  # a wrong eps shows only where eps outweighs the rest
@@ -120,6 +124,7 @@ def _of(node: Node, program: Program) -> Iterator[Mutant]:
                 return
             slip = f"the clamp to {float(last.op.value):.4g} at {node.where} is missing"
             yield Mutant(node, "formula", slip, lambda values: values[first])
+            yield Mutant(node, None, "another clamp", partial(_only_within, node, -8, 8))
         case Function("guard"):
             slip = f"the guard at {node.where} is missing"
             advice = "A row in which every key is masked must give zeros."
@@ -172,6 +177,9 @@ def _of_terms(node: Node, program: Program) -> Iterator[Mutant]:
         advice = f"Start it from {start}, and pad with that too."
         slip = f"{what} starts from zero"
         yield Mutant(node, "formula", slip, lambda values: pick(values[node], 0), advice)
+        if node.size > 1:
+            slip = f"{what} is taken over the whole tensor"
+            yield Mutant(node, "formula", slip, lambda v: pick.reduce(v[node], axis=None))
 
 
 def without(node: Node, terms: Array) -> Mutant:
@@ -221,6 +229,11 @@ def _called(node: Node) -> str:
     return names.get(getattr(node.op, "how", ""), "the sum")
 
 
+def _coarser(slight: Mutant) -> Mutant:
+    """Where a slight error of scale cannot be seen, a large one still can."""
+    return Mutant(slight.node, None, "a gain", lambda v: v[slight.node] * (1 + 10 * SLIGHT))
+
+
 def _scaled(node: Node, what: str) -> Mutant:
     def says(amount: float) -> str:
         gain = 1 + amount * SLIGHT
@@ -237,6 +250,15 @@ def _scaled(node: Node, what: str) -> Mutant:
         advice,
         says,
         is_likely=lambda amount: abs(1 + amount * SLIGHT) > 1e-6,
+    )
+
+
+def _offset(node: Node) -> Mutant:
+    def says(amount: float) -> str:
+        return f"every element is off by {amount:.3g}"
+
+    return Mutant(
+        node, "formula", says(1), lambda values: values[node] + 1, "Check the constants.", says
     )
 
 
@@ -258,7 +280,14 @@ def missing(node: Node, term: Node) -> Mutant:
         other = f"is {number * (1 - amount):.2g}" if is_constant else f"is × {1 - amount:.3g}"
         return f"{name} {slips.get(round(amount * 32) / 32, other)} at {node.where}"
 
-    return Mutant(node, "formula" if is_constant else "term", says(1), change, says=says)
+    return Mutant(
+        node,
+        "formula" if is_constant else "term",
+        says(1),
+        change,
+        says=says,
+        is_likely=lambda amount: 0 < abs(amount) < 200,
+    )
 
 
 def _shifted(node: Node, axis: int, step: int) -> Mutant:

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.formats import FLOAT16, FLOAT32, Format
-from workbench.programs.errors import EXACT, Error, Model, within
+from workbench.programs.errors import EXACT, HUGE, Error, Model, within
 from workbench.programs.graph import Node, Program
 from workbench.programs.opaque import estimated
 from workbench.programs.primitives import (
@@ -193,6 +193,8 @@ def _carried(
             return within(np.where(is_open, np.nan, spread))
         if node.op.name == "division" and i == 1 and not positive[i]:
             spread = np.where((size <= reach) & (reach > 0) & (reach < np.inf), np.nan, spread)
+        if node.op.name == "exp":  # whether it overflows is a matter of its value, not of a bound
+            spread = np.where(np.isfinite(reach) & np.isfinite(y), np.fmin(spread, HUGE), spread)
         gain = np.where(spread == 0, 0, spread / reach)
         # A function that does not round, and gains, has a step: it is taken whole or not at all.
         is_step = ~(gain < 2) & (node.op.ulps == 0) | ~np.isfinite(reach)
@@ -227,8 +229,9 @@ def _function(op: Function, y: Array, xs: list[Array], error: Error, model: Mode
     if op.fast is not None:  # its argument is scaled or reduced first, and that rounds
         nudged = op.function(*(x * (1 - format.epsilon) for x in xs))
         error = error + within(np.nan_to_num(np.abs(nudged - y), posinf=0))
-    if op.name == "division":  # by way of a reciprocal, which may be stored
-        error = model.staged(y, error)
+    # A quotient may go by way of a reciprocal, and a sigmoid is three steps. Each may be stored.
+    for _ in range(2 if op.floor else op.name == "division"):
+        error = model.staged(floored, error)
     if op.name == "exp":  # many stop near the smallest normal number, at exp(-87)
         error = error + within(np.array(2 * FLOAT32.smallest_normal))
     return model.computed(floored, error)

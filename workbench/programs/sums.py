@@ -23,7 +23,8 @@ def summed(
 ) -> Error:
     """For a Reduce, `xs` is its terms. For Products, it is their factors and maybe a start."""
     is_products, errors = isinstance(node.op, Products), list(errors)
-    if is_products and not node.op.integer and (format := model.operands):
+    format = model.operands if is_products and not node.op.integer else None
+    if format:
         errors[:2] = (model.narrowed(xs[i], errors[i], format) for i in (0, 1))
         errors[:2] = (model.flushed(xs[i], errors[i], format) for i in (0, 1))
     has_infinity = not np.isfinite(y).all()
@@ -38,6 +39,12 @@ def summed(
         error = Error(
             error.variance * alignment, np.where(error.bound < np.inf, error.bound, np.nan)
         )
+    if format and error and not model.is_usual:
+        # Every kernel rounds an operand alike, and on regular data that does not average out.
+        narrow = [format.round(x, model.precision.rounding) for x in finite[:2]]
+        known = np.abs(value_of(node, [*narrow, *finite[2:]]) - whole)
+        known = np.where(np.isfinite(known), known, 0)
+        error = Error(np.maximum(error.variance, known**2), np.maximum(error.bound, known))
     if not (is_products and node.op.integer):
         error = error + _own(node, whole, finite, sizes, squares, model)
         transforms = is_products and node.op.dilations and model.precision.algorithm != "direct"

@@ -74,12 +74,10 @@ def has_tiles(length: int, seen: Observation) -> bool:
     error = np.abs(seen.oracle.split(seen.error)[0])
     if length < 4 or not np.isfinite(error).all():
         return True
-    if max(error.shape[1:]) < 3:  # too small to show a tile
-        return not seen.is_gross
     error = np.where(seen.outputs[0] == 0, np.nan, error)  # an activation hides it there
-    for axis in range(1, error.ndim):
+    for axis in (axis for axis in range(1, error.ndim) if error.shape[axis] > length + 1):
         lines = (line[~np.isnan(line)] for line in np.moveaxis(error, axis, 0))
-        profile = np.log([np.median(line) if line.size else np.nan for line in lines])
+        profile = np.log([line.mean() if line.size else np.nan for line in lines])
         places = np.arange(len(profile)) % length
         pattern = np.array([profile[places == place].mean() for place in places])
         if np.ptp(pattern) > np.log(1.5) and np.var(profile - pattern) < np.var(profile) / 3:

@@ -94,8 +94,12 @@ class Observation:
         return replace(self, outputs=tuple(outputs)) if elements.any() else self
 
     def is_gross_beyond(self, declared: Precision) -> bool:
-        """It is gross even without the elements that this precision leaves open."""
-        return self.apart_from(np.isinf(self.oracle.allowance(declared).bound)).is_gross
+        """It is gross even without the elements in which this precision may lose as much."""
+        limit, size = self.oracle.allowance(declared).bound, self._comparable[1]
+        is_wide = (limit > calibration.GROSS * np.maximum(size, rms(size))) & ~(
+            np.abs(self.error) > limit
+        )
+        return self.apart_from(is_wide).is_gross
 
     def is_within(self, precision: Precision, level: Level = Level.WORST) -> bool:
         return admits(self.oracle, self.oracle.allowance(precision, level), self.error)

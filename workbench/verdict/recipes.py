@@ -61,7 +61,15 @@ def _between(low: float, high: float) -> Recipe:
 
 def _sparse(x: Array, rng: Generator, index: int) -> Array:
     """About two elements in 128, and at least two."""
-    return x * 4 * (index > 0 or rng.permutation(x.size).reshape(x.shape) < 2 + x.size // 64)
+    return (
+        np.abs(x) * 4 * (index > 0 or rng.permutation(x.size).reshape(x.shape) < 2 + x.size // 64)
+    )
+
+
+def _levels(x: Array, rng: Generator, index: int) -> Array:
+    """Along whichever axis the rows run, each has its own level."""
+    steps = (rng.permutation(np.linspace(-200, 200, n)) / x.ndim for n in x.shape)
+    return x + sum(np.ix_(*steps))
 
 
 def _masked(case: Case) -> Case:
@@ -88,6 +96,7 @@ def _tiny_weights(case: Case) -> Case:
 # The mildest first.
 RECIPES: dict[str, Recipe] = {
     "ordinary values": lambda case: case,
+    "values from -3 to 3": _between(-3, 3),
     "values from -16 to 16": _between(-16, 16),
     "values near 0.001": _inputs(lambda x, rng, i: x * 2**-10),
     "values near 0.0002": _inputs(lambda x, rng, i: (np.sign(x) + x) * 2**-13),
@@ -97,7 +106,8 @@ RECIPES: dict[str, Recipe] = {
     "whole and half numbers": _inputs(lambda x, rng, i: np.rint(4 * x) / 2),
     "values from -200 to 200": _between(-200, 200),
     "values from 100 to 200": _between(100, 200),
-    "values from -200 to -100": _between(-200, -100),
+    "values from -300 to -200": _between(-300, -200),
+    "rows at levels from -200 to 200": _inputs(_levels),
     "inputs of opposite signs": _inputs(lambda x, rng, i: (0.5 + np.abs(x)) * (-1 if i else 1)),
     "a fully masked row": _masked,
     "values near 1e-6": _inputs(lambda x, rng, i: x * 2**-20),

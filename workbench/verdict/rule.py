@@ -24,6 +24,7 @@ _OPERANDS = (
     ("operands truncated to TF32", "tf32", "truncate"),
     ("float16 operands", "float16", None),
     ("bfloat16 operands", "bfloat16", None),
+    ("operands truncated to bfloat16", "bfloat16", "truncate"),
 )
 
 
@@ -127,8 +128,9 @@ def tightest(
 
     for candidates in (steps, pairs):
         if fitting := [each for each in candidates if _excuses(each, declared, own, doubtful)]:
-            is_a_slip = any(_is_a_slip(declared, seen) for seen in doubtful)
-            return None if is_a_slip else min(fitting, key=looseness)
+            weaker = min(fitting, key=looseness)
+            is_a_slip = any(_is_a_slip(declared, weaker, seen) for seen in doubtful)
+            return None if is_a_slip else weaker
     return None
 
 
@@ -138,7 +140,7 @@ def _excuses(
     if not (all(map(weaker.explains, doubtful)) and weaker.mark(doubtful[0])):
         return False
     is_gross = any(seen.is_gross_beyond(declared) for seen in doubtful if seen is not own)
-    if not is_gross or weaker.precision.intermediates != declared.intermediates:
+    if not is_gross or weaker.emulated or weaker.precision.intermediates != declared.intermediates:
         return True
     # On added data it may run out of range. But then it must show on the case's own data too.
     usual = own.oracle.allowance(weaker.precision, Level.USUAL)
@@ -146,8 +148,13 @@ def _excuses(
     return rms(own.error[known]) > calibration.TOO_GOOD * rms(usual.deviation[known])
 
 
-def _is_a_slip(declared: Precision, seen: Observation) -> bool:
-    """A mutant in the declared arithmetic gives this very error, which noise would not."""
+def _is_a_slip(declared: Precision, weaker: Arithmetic, seen: Observation) -> bool:
+    """A mutant in the declared arithmetic gives this very error, which noise would not.
+
+    One overflow looks like any other, so those that the weaker arithmetic must make tell nothing.
+    """
+    if weaker.emulated:
+        seen = seen.apart_from(~np.isfinite(seen.oracle.emulated(weaker.emulated)))
     independent, fitter = seen.oracle.independent, seen.fitter(declared)
     if seen.is_explained_by(declared):
         return False

@@ -267,10 +267,10 @@ class _Attempt:
 def _dealt(probes: Probes, width: int, only_ends: bool) -> list[Array]:
     """The terms of each run. If that would take too many, the rows of a run get different ones."""
     terms = np.arange(probes.count)
-    if only_ends:
-        terms = np.unique(terms[[0, probes.count // 2, -1]])
+    if only_ends:  # any lane's, and any remainder's
+        terms = np.unique(np.r_[terms[:_FEWEST_RUNS], terms[-_FEWEST_RUNS:], probes.count // 2])
     hands = -(-len(terms) // width)
-    deal = min(probes.rows, -(-hands // _FEWEST_RUNS))
+    deal = min(probes.rows, hands if only_ends else -(-hands // _FEWEST_RUNS))
     if hands > deal * _MOST_RUNS:
         middle = np.random.default_rng(0).permutation(terms[_FIRST_TERMS:-_LAST_TERMS])
         terms = np.r_[terms[:_FIRST_TERMS], terms[-_LAST_TERMS:], middle]
