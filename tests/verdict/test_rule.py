@@ -1,6 +1,7 @@
 """The rule: declared arithmetic passes, a weaker one is named, and more damage is never gentler."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -122,7 +123,8 @@ def test_on_added_data_an_overflow_is_a_warning_that_says_where_it_starts():
     case = wb.case("RMSNorm", (8, 64), affine=0)
     report = checked(case, half_squares, precision="fp16s")
     assert (report.verdict, report.findings[0].kind) == ("warn", "overflow"), report
-    assert "starts between inputs of 250 and 500" in report.findings[0].message
+    low, high = map(int, re.findall(r"inputs of (\d+) and (\d+)", report.findings[0].message)[0])
+    assert low < np.sqrt(65504) < high == 2 * low
     assert checked(case.replace(data="large"), half_squares, precision="fp16s").verdict == "fail"
 
 
@@ -309,3 +311,13 @@ def test_rounded_operands_pass_on_data_whose_roundings_do_not_average_out():
     assert (
         wb.check(case, "reference", precision=wb.Precision(operands="bfloat16")).verdict == "pass"
     )
+
+
+@pytest.mark.parametrize(("size", "type_to"), list(itertools.product((4, 16, 1000), (2, 4))))
+def test_a_cast_that_truncates_is_named_though_a_small_gain_would_fit_it_too(size, type_to):
+    for seed in range(4):
+        case = wb.case("Cast", (size,), type_from=1, type_to=type_to, data="positive", seed=seed)
+        outputs = wb.run(case, "reference", rounding="truncate")
+        if not np.array_equal(outputs, wb.run(case, "reference")):
+            report = wb.judge(case, outputs)
+            assert (report.verdict, report.arithmetic.rounding) == ("warn", "truncate"), report

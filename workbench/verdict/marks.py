@@ -35,10 +35,10 @@ def resembles(emulated: Precision, seen: Observation) -> bool:
     )
 
 
-def is_the_error_of(emulated: Precision, seen: Observation) -> bool:
+def is_the_error_of(emulated: Precision, seen: Observation, fewest: int = 1) -> bool:
     ours, theirs = _both(emulated, seen)
     is_alike = rms(ours - theirs) < calibration.LIKENESS * rms(ours)
-    return bool(is_alike and np.count_nonzero(theirs) >= 4 * calibration.FEWEST)
+    return bool(is_alike and np.count_nonzero(theirs) >= fewest)
 
 
 def is_held_in(format: Format, seen: Observation) -> bool:

@@ -100,10 +100,11 @@ def is_declared(declared: Precision, seen: Observation) -> bool:
     """The declared arithmetic explains it, and it is not the very error of a weaker one."""
     if not seen.is_explained_by(declared):
         return False
-    if seen.is_within(declared, Level.USUAL) or seen.oracle.independent < 4 * calibration.FEWEST:
+    fewest = 4 * calibration.FEWEST
+    if seen.is_within(declared, Level.USUAL) or seen.oracle.independent < fewest:
         return True
     emulations = filter(None, (each.emulated for each in weaker_than(declared, seen.oracle)))
-    return not any(marks.is_the_error_of(each, seen) for each in emulations)
+    return not any(marks.is_the_error_of(each, seen, fewest) for each in emulations)
 
 
 def tightest(
@@ -151,9 +152,11 @@ def _excuses(
 def _is_a_slip(declared: Precision, weaker: Arithmetic, seen: Observation) -> bool:
     """A mutant in the declared arithmetic gives this very error, which noise would not.
 
-    One overflow looks like any other, so those that the weaker arithmetic must make tell nothing.
+    What the weaker arithmetic must make, its very error or its overflows, is no sign of one.
     """
     if weaker.emulated:
+        if marks.is_the_error_of(weaker.emulated, seen):
+            return False
         seen = seen.apart_from(~np.isfinite(seen.oracle.emulated(weaker.emulated)))
     independent, fitter = seen.oracle.independent, seen.fitter(declared)
     if seen.is_explained_by(declared):

@@ -159,13 +159,13 @@ def _built_in(name: str, signature: tuple[Any, ...]) -> Any:
 @cache
 def _c_entry(name: str, signature: tuple[Any, ...]) -> Any:
     """The kernel as a C function, which a team's threads can call without Python."""
-    from numba import carray, cfunc, from_dtype, int64
-    from numba.types import CPointer, Tuple
+    from numba import carray, cfunc, from_dtype, int64, types
 
     *tensors, scalars = signature
     kernel = _built_in(name, signature)
     function = _cachable(_enter, name, signature, kernel=kernel, carray=carray)
-    c_type = int64(CPointer(Tuple(tensors)), CPointer(from_dtype(scalars)), int64, int64)
+    pointers = map(types.CPointer, (types.Tuple(tensors), from_dtype(scalars)))
+    c_type = int64(*pointers, int64, int64)
     return cfunc(c_type, cache=True)(function)
 
 
