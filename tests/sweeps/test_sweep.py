@@ -90,7 +90,11 @@ def test_assert_layer_fails_when_nothing_ran():
 
 
 def test_a_warning_fails_only_when_strict():
-    cheap = wb.backend(lambda case, options: np.tanh(case.inputs[0]) + 1e-5, isolate=False)
+    def in_14_bits(case, options):
+        fraction, exponent = np.frexp(np.tanh(case.inputs[0]))
+        return np.ldexp(np.rint(fraction * 2**14), exponent - 14)
+
+    cheap = wb.backend(in_14_bits, isolate=False)
     wb.assert_layer(CASE, cheap, precision="fp32")
     with pytest.raises(AssertionError, match="WARN"):
         wb.assert_layer(CASE, cheap, precision="fp32", strict=True)

@@ -46,10 +46,10 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
     # A sum that divides is zero without its only term, so it gets a right one for company.
     fitter = probe(term, right[0]) if isinstance(node.op, Reduce) and mutant.says else probe(term)
     for amount in _FATES if mutant.says else _FATES[:1]:
-        # Loosely, since a kernel that drops a term may leave it out of its count too.
+        # Loosely, since a kernel that drops a term may leave it out of its count and its mean too.
         arrays = (fitter.oracle.mutated(mutant, amount), fitter.oracle.expected)
         left, whole = (np.fmin(error_of(each, fitter.actual), 1e30)[fitter.bad] for each in arrays)
-        if np.linalg.norm(left) < np.linalg.norm(whole) / 12:
+        if left.max(initial=0) < whole.max(initial=0) / 12:
             finding = Fit(mutant, amount, 0).finding
             seen = f"That is so in {fitter.bad.sum():,} of {fitter.bad.size:,} outputs of a probe."
             return Finding(finding.kind, f"{finding.message} {seen}")

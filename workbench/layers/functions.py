@@ -60,8 +60,7 @@ def softmax(x: Node, along: dict[int, str], may_be_masked: bool = False) -> Node
     """If it `may_be_masked`, a row of nothing but −∞ gives zeros."""
     top = reduce("max", x, along)
     top = (guarded(top, -np.inf, 0) if may_be_masked else top).given()
-    # exp(x − log-sum-exp) is usual too, and rounds a number that is larger by log K.
-    powers = exp((x - top).via(2 + np.log(x.size // top.size), stored=False))
+    powers = exp(x - top)
     total = reduce("sum", powers, along)
     return powers / (guarded(total, 0, 1) if may_be_masked else total)
 

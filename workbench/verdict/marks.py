@@ -35,7 +35,7 @@ def resembles(emulated: Precision, seen: Observation) -> bool:
     )
 
 
-def is_the_error_of(emulated: Precision, seen: Observation, fewest: int = 1) -> bool:
+def is_the_error_of(emulated: Precision, seen: Observation, fewest: float = 1) -> bool:
     ours, theirs = _both(emulated, seen)
     is_alike = rms(ours - theirs) < calibration.LIKENESS * rms(ours)
     return bool(is_alike and np.count_nonzero(theirs) >= fewest)

@@ -94,11 +94,9 @@ class Observation:
         return replace(self, outputs=tuple(outputs)) if elements.any() else self
 
     def is_gross_beyond(self, declared: Precision) -> bool:
-        """It is gross even without the elements in which this precision may lose as much."""
+        """It is gross even without the elements that this precision may lose altogether."""
         limit, size = self.oracle.allowance(declared).bound, self._comparable[1]
-        is_wide = (limit > calibration.GROSS * np.maximum(size, rms(size))) & ~(
-            np.abs(self.error) > limit
-        )
+        is_wide = (limit > np.maximum(size, rms(size))) & ~(np.abs(self.error) > limit)
         return self.apart_from(is_wide).is_gross
 
     def is_within(self, precision: Precision, level: Level = Level.WORST) -> bool:
