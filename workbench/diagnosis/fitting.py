@@ -132,7 +132,7 @@ class Fitter:
     def _fit(self, mutant: Mutant) -> Fit | None:
         whole = self.oracle.mutated(mutant)
         fits = [(self.matches(whole), 1.0)]
-        if mutant.says and self.bad.sum() > 2:
+        if mutant.says and np.isfinite(self.actual[self.bad]).sum() > 2:
             amount, candidate = self._refined(mutant, whole)
             if (
                 amount != 1
