@@ -140,6 +140,10 @@ def _excuses(
 ) -> bool:
     if not (all(map(weaker.explains, doubtful)) and weaker.mark(doubtful[0])):
         return False
+    # A probe's terms are few and in range, so only a transform can lose much of them.
+    is_transform = weaker.precision.algorithm != declared.algorithm
+    if not is_transform and any(seen.is_probe and seen.is_gross for seen in doubtful):
+        return False
     is_gross = any(seen.is_gross_beyond(declared) for seen in doubtful if seen is not own)
     if not is_gross or weaker.emulated or weaker.precision.intermediates != declared.intermediates:
         return True
