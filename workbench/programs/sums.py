@@ -155,7 +155,9 @@ def _winograd(node: Node, y: Array, xs: Sequence[Array], model: Model) -> Error:
     # Errors of like terms add up instead of cancelling.
     scale = np.maximum(np.sqrt(value_of(node, [weights * weights, x * x])), nearby(y) / 2)
     stores, sums = model.intermediates, model.accumulator
-    roundoff = max(stores.roundoff, FLOAT32.roundoff) + sums.roundoff * weights.shape[1] ** 0.5 / 2
+    # A channel whose weights are all zero adds nothing to a sum, so nothing is rounded for it.
+    channels = weights.reshape(*weights.shape[:2], -1).any(2).sum(1).max()
+    roundoff = max(stores.roundoff, FLOAT32.roundoff) + sums.roundoff * channels**0.5 / 2
     bound = calibration.WINOGRAD_GROWTH[model.precision.algorithm] * roundoff * scale
     variance = (bound / calibration.SIGMAS) ** 2
     if model.level is Level.LEANING:  # every tile has the same rounded weights
