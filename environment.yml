@@ -15,6 +15,7 @@ dependencies:
   - scipy
   - pandas
   - nbval
+  - pytorch=*=cpu_generic*  # optional, for PyTorch references; this build keeps OpenBLAS
   - pip
   - pip:
       - -e .[dev]
