@@ -1,7 +1,7 @@
 """What every back end takes and gives."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -98,8 +98,8 @@ class Backend:
         """The user's code that it holds, which must reach the worker as it is now."""
         return ()
 
-    def advice(self, placement: Placement) -> tuple[str, ...]:
-        """For a run that failed: signs that the kernel was not meant for it."""
+    def advice(self, placement: Placement, passes: Callable[..., bool]) -> tuple[str, ...]:
+        """For a run that failed: signs that the kernel was not meant for it. `passes` tries options."""
         return ()
 
     def source(self) -> str:

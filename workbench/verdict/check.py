@@ -1,6 +1,7 @@
 """Run a case on a back end; and run, judge and probe it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from workbench.backends.base import Result
@@ -67,8 +68,21 @@ def checked(trial: Trial, settings: dict[str, Any]) -> Report:
     except (Unsupported, Crashed) as error:
         report = _not_run(error)
     if report.failed and trial.backend:
-        report = replace(report, notes=(*report.notes, *trial.backend.advice(trial.placement)))
+        advice = trial.backend.advice(trial.placement, partial(_passes, trial))
+        report = replace(report, notes=(*report.notes, *advice))
     return _labelled(report, trial, settings)
+
+
+def _passes(trial: Trial, **changes: Any) -> bool:
+    other = replace(trial, options=replace(trial.options, **changes))
+
+    def passes() -> bool:
+        try:
+            return not _examined(other, {"probe": False}).failed
+        except (Unsupported, Crashed):
+            return False
+
+    return other.cached(("passes", id(other.backend), other.options), passes)
 
 
 def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
