@@ -3,15 +3,15 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 
+from workbench.backends.devices.numba_cache import cached_njit
 from workbench.numerics.arrays import Array
 
 _STRETCH = 2048
 _MARGIN = 1 - 1e-5  # far more than the screen's float32 roundings
 _INFINITY = 0x7F800000
-_compiled = njit(nogil=True, cache=True, error_model="numpy")
 
 
 @intrinsic
@@ -24,7 +24,7 @@ def _bits(_: Any, value: Any) -> Any:
     return types.int32(types.float32), emit
 
 
-@_compiled
+@cached_njit
 def screen(expected: Array, actual: Array, relative: float) -> tuple[Array, float]:
     """One pass at the speed of memory.
 
@@ -45,7 +45,7 @@ def screen(expected: Array, actual: Array, relative: float) -> tuple[Array, floa
     return errors.view(np.float32), largest.view(np.float32)[0]
 
 
-@_compiled
+@cached_njit
 def mismatches(
     expected: Array, actual: Array, errors: Array, floor: float, relative: float, strict: bool
 ) -> tuple[int, int]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.diagnosis.evidence import element_text, worst_index
 from workbench.errors import one_of, require
+from workbench.interrupts import held
 from workbench.numerics.arrays import Array, as_array, error_of, over
 from workbench.numerics.precision import SINGLE, Precision
 from workbench.reports.overview import Tensors
@@ -84,9 +85,10 @@ def _scan(expected: Array, actual: Array, allowance: Allowance) -> tuple[Allowan
         from workbench.verdict.quick_scan import mismatches, screen
 
         wanted, got = expected.reshape(-1), actual.reshape(-1)
-        errors, largest = screen(wanted, got, allowance.relative)
-        rule = allowance.given(largest)
-        count, index = mismatches(wanted, got, errors, rule.floor, rule.relative, rule.strict)
+        with held():  # the first call is a build
+            errors, largest = screen(wanted, got, allowance.relative)
+            rule = allowance.given(largest)
+            count, index = mismatches(wanted, got, errors, rule.floor, rule.relative, rule.strict)
         return rule, count, index
     if allowance.of_largest:
         allowance = allowance.given(max((_size(x).max() for x in _chunks(expected)), default=0))

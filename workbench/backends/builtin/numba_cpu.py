@@ -148,25 +148,34 @@ def without_collection() -> Iterator[None]:
 def _built_in(name: str, signature: tuple[Any, ...]) -> Any:
     import numba
 
+    from workbench.backends.devices.numba_cache import with_cache
+
     *tensors, scalars = signature
     arguments = (*tensors, numba.from_dtype(scalars), numba.int64, numba.int64)
     function = _cachable(getattr(_module(name), name), name, signature)
     # The rewriting passes are for array expressions, which these kernels do not have.
+    kernel = with_cache(numba.njit(no_rewrites=True, **COMPILER_OPTIONS)(function))
     with without_collection():
-        return numba.njit(arguments, cache=True, no_rewrites=True, **COMPILER_OPTIONS)(function)
+        kernel.compile(arguments)
+    kernel.disable_compile()
+    return kernel
 
 
 @cache
 def _c_entry(name: str, signature: tuple[Any, ...]) -> Any:
     """The kernel as a C function, which a team's threads can call without Python."""
-    from numba import carray, cfunc, from_dtype, int64, types
+    from numba import carray, from_dtype, int64, types
+    from numba.core.ccallback import CFunc
+
+    from workbench.backends.devices.numba_cache import with_cache
 
     *tensors, scalars = signature
     kernel = _built_in(name, signature)
     function = _cachable(_enter, name, signature, kernel=kernel, carray=carray)
     pointers = map(types.CPointer, (types.Tuple(tensors), from_dtype(scalars)))
-    c_type = int64(*pointers, int64, int64)
-    return cfunc(c_type, cache=True)(function)
+    entry = with_cache(CFunc(function, ((*pointers, int64, int64), int64), {}, {}))
+    entry.compile()
+    return entry
 
 
 def _enter(tensors: Any, scalars: Any, first: int, last: int) -> int:

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 
+from workbench.backends.devices.numba_cache import cached_njit
 from workbench.errors import Crashed
 
 UNCLAIMED, UNFINISHED, FAILED, ENTRY, TENSORS, SCALARS, COUNT, RANGES = SLOTS = range(8)
@@ -22,7 +23,6 @@ _MONOTONIC = time.CLOCK_MONOTONIC
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _clock = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.uintp))
-_compiled = njit(nogil=True, cache=True, error_model="numpy")
 
 
 def _slot(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -71,7 +71,7 @@ def _call(_: Any, entry: Any, tensors: Any, scalars: Any, first: Any, last: Any)
     return types.int64(*[types.int64] * 5), emit
 
 
-@_compiled
+@cached_njit
 def _work(board: Any) -> bool:
     """Run one range, if there is one to claim."""
     left = _read(board, UNCLAIMED)
@@ -85,7 +85,7 @@ def _work(board: Any) -> bool:
     return True
 
 
-@_compiled
+@cached_njit
 def lead(board: Any) -> None:
     """Offer the board's ranges, take a share, and wait for the rest."""
     _add(board, UNFINISHED, board[RANGES])
@@ -95,7 +95,7 @@ def lead(board: Any) -> None:
             _yield()
 
 
-@_compiled
+@cached_njit
 def assist(board: Any) -> None:
     """Take ranges until none has come for a while."""
     clock, until = np.zeros(2, np.int64), 0
