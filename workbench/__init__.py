@@ -1,10 +1,13 @@
 """The kernel workbench: is it rounding or a bug, where is it, and what do I change?"""
 
+import inspect
+
 from workbench.backends.builtin.sources import kernel_source
 from workbench.backends.choose import backend, devices
 from workbench.backends.devices.device_mat import DeviceMat
 from workbench.backends.user.numba_kernel import numba_kernel
 from workbench.backends.user.opencl_kernel import opencl_kernel
+from workbench.entry import entry_point
 from workbench.errors import KernelError, WorkbenchError
 from workbench.files.ncnn_param import case_from_param
 from workbench.files.tensor_file import read_tensor
@@ -20,7 +23,7 @@ from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.store import load, save
 from workbench.sweeps.shrink import shrink
-from workbench.sweeps.sweep import assert_layer, sweep
+from workbench.sweeps.sweep import assert_layer, interrupted_sweep, sweep
 from workbench.tensors.convert import convert_layout
 from workbench.tensors.mat import Mat
 from workbench.testcases.case import case, cases
@@ -49,6 +52,7 @@ __all__ = [
     "elemwise_modes",
     "explore",
     "heatmap",
+    "interrupted_sweep",
     "judge",
     "kernel_source",
     "layer_names",
@@ -68,6 +72,10 @@ __all__ = [
     "sweep",
     "trace",
 ]
+
+for _name in __all__:
+    if inspect.isfunction(globals()[_name]):
+        globals()[_name] = entry_point(globals()[_name], __name__)
 
 
 def __dir__() -> list[str]:

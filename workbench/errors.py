@@ -1,6 +1,8 @@
 """The exceptions, and the checks that word them."""
 
 import difflib
+import errno
+import resource
 import traceback
 from collections.abc import Iterable
 from numbers import Integral
@@ -13,12 +15,11 @@ class WorkbenchError(Exception):
     """A mistake in a call or a file. The message names it and says what would be accepted."""
 
     def _render_traceback_(self) -> list[str]:
-        """In IPython: the user's own lines and the message, without our frames between them."""
-        frames = traceback.extract_tb(self.__traceback__)
-        frames += traceback.extract_tb(getattr(self.__cause__, "__traceback__", None))
-        lines = traceback.format_list([each for each in frames if is_users(each.filename)])
-        message = f"{type(self).__name__}: {self}"
-        return [*(line.rstrip() for line in lines), message, *getattr(self, "__notes__", ())]
+        return short_traceback(self)
+
+
+class OutOfMemory(WorkbenchError, MemoryError):
+    """The work needs more memory than this process may have."""
 
 
 class KernelError(WorkbenchError):
@@ -42,6 +43,51 @@ class Crashed(Exception):
     def __init__(self, cause: str, log: str = "", bad_address: bool = False) -> None:
         super().__init__(cause, log, bad_address)
         self.cause, self.log, self.bad_address = cause, log, bad_address
+
+
+def short_traceback(error: BaseException) -> list[str]:
+    """For IPython: the user's own lines and the message, without our frames between them."""
+    notes = getattr(error, "__notes__", ())
+    if isinstance(error, KeyboardInterrupt):
+        return [" ".join(["Interrupted.", *notes])]
+    frames = traceback.extract_tb(error.__traceback__)
+    frames += traceback.extract_tb(getattr(error.__cause__, "__traceback__", None))
+    shown = [each for each in frames if is_users(each.filename)]
+    if not isinstance(error, WorkbenchError | AssertionError):
+        shown += [each for each in frames[-1:] if each not in shown]  # nobody worded this one
+    # IPython rewrites a magic as one line that holds the whole cell.
+    shown = [each for each in shown if "run_cell_magic(" not in (each.line or "")]
+    lines = map(str.rstrip, traceback.format_list(shown))
+    return [*lines, f"{type(error).__name__}: {error}", *notes]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    # A thread's stack and a library's code count against a limit too.
+    signs = ("can't start new thread", "failed to map segment", "cannot map zero-fill")
+    return bool(memory_limit()) and any(sign in str(error) for sign in signs)
+
+
+def memory_limit() -> str:
+    """A sentence on this process's limit, if it has one."""
+    kinds = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
+    limits = [(resource.getrlimit(kind)[0], name) for name, kind in kinds.items()]
+    size, name = min(
+        (each for each in limits if each[0] != resource.RLIM_INFINITY), default=(0, "")
+    )
+    return f" This process is limited to {size / 2**20:,.0f} MiB (`{name}`)." if name else ""
+
+
+def out_of_memory(error: BaseException) -> OutOfMemory:
+    named = OutOfMemory(
+        f"There is not enough memory: {str(error).rstrip('.') or 'an allocation failed'}."
+        f"{memory_limit()} A check takes about 100 bytes for each element. Use a smaller case, or"
+        " allow more memory."
+    )
+    for note in getattr(error, "__notes__", ()):
+        named.add_note(note)
+    return named
 
 
 def require(condition: object, message: str) -> None:

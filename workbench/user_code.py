@@ -5,7 +5,12 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_INSTALLED = (
+    "<frozen ",
+    sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+)
 
 
 def is_users(file: Any) -> bool:

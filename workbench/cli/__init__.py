@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from workbench.cli import audit, compare, models, start, sweep
 from workbench.cli.common import BAD_INPUT, FAILED, INTERRUPTED
+from workbench.entry import entry_point
 from workbench.errors import KernelError, WorkbenchError
 
 
@@ -26,8 +27,8 @@ def parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = parser().parse_args(arguments)
     try:
-        return parsed.run(parsed)
-    except (WorkbenchError, OSError, MemoryError) as error:
+        return entry_point(parsed.run)(parsed)
+    except (WorkbenchError, OSError) as error:
         print(
             "workbench:", "\n".join([str(error), *getattr(error, "__notes__", ())]), file=sys.stderr
         )

@@ -19,7 +19,7 @@ from workbench.files.ncnn_param import case_from_param
 from workbench.numerics.precision import FLOAT_PRECISIONS, PRECISIONS
 from workbench.options import PACKS
 from workbench.reports.results import Sweep, as_row
-from workbench.sweeps.sweep import DEFAULT_BACKENDS, sweep
+from workbench.sweeps.sweep import DEFAULT_BACKENDS, interrupted_sweep, sweep
 from workbench.testcases.case import Case, case, cases
 from workbench.testcases.data import GENERATORS
 from workbench.testcases.text import parse_params, parse_shapes
@@ -84,7 +84,12 @@ def _sweep(arguments: Namespace) -> int:
         for device in (arguments.device if name == "opencl" else [None])
     ]
     options = {name: getattr(arguments, name) for name in ("pack", "precision", "threads")}
-    result = sweep(_cases(arguments), backends, rule=arguments.rule, **options)
+    try:
+        result = sweep(_cases(arguments), backends, rule=arguments.rule, **options)
+    except KeyboardInterrupt as interrupt:
+        if not hasattr(interrupt, "__notes__"):  # no cell had finished
+            raise
+        result = interrupted_sweep()
     problem = result.problem(arguments.strict)
     show(arguments, problem or result, sweep_data(result))
     if arguments.html:
@@ -108,7 +113,7 @@ def _cases(arguments: Namespace) -> list[Case]:
 
 def sweep_data(result: Sweep) -> dict[str, Any]:
     return {
-        "verdict": result.verdict,
+        "verdict": "unfinished" if result.unfinished else result.verdict,
         "dependence": result.dependence,
         "cells": list(map(as_row, result)),
     }

@@ -84,10 +84,7 @@ def _swept(chosen: list[Case], backend: Backend, **options: Any) -> list[Report]
     reports: list[Report] = []
     parts = -(-len(chosen) // _CASES_AT_A_TIME)
     for part in range(parts):
-        result = sweep(chosen[part::parts], backend, keep="none", **options)
-        if result.unfinished:
-            raise KeyboardInterrupt
-        reports += result
+        reports += sweep(chosen[part::parts], backend, keep="none", **options)
         if sum(report.verdict == "crash" for report in reports) >= _ENOUGH_CRASHES:
             break
     return reports

@@ -28,6 +28,8 @@ def _starved(backend: Backend, job: Job, fail_at: int | None) -> _Starved:
     with recording(fail_at) as ledger:
         try:
             result = guarded_call(backend.execute, job)
+        except MemoryError:
+            pass
         except Crashed as crash:
             error = None if isinstance(crash.__cause__, MemoryError) else crash.cause
     return _Starved(ledger.requests, ledger.leaked(), result, error)
