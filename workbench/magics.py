@@ -2,15 +2,20 @@
 
 import inspect
 import sys
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
-from workbench.backends.choose import backend
-from workbench.backends.user.opencl_kernel import opencl_kernel
-from workbench.errors import WorkbenchError, require
+from workbench.backends.choose import backend, call
+from workbench.backends.user.opencl_kernel import OpenCLKernel, opencl_kernel
+from workbench.backends.user.opencl_trial_build import trial_build
+from workbench.entry import entry_point
+from workbench.errors import Crashed, Unsupported, WorkbenchError, known_names, require
+from workbench.options import OPTION_NAMES
 from workbench.sweeps.sweep import sweep
 from workbench.verdict.check import check
 
 _USAGE = "Write `%%opencl NAME`, or `%%opencl NAME CASE, pack=8, ...` to check the kernel too."
+_SETTINGS = ("device", "timeout", "isolate")
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -22,34 +27,66 @@ def load_ipython_extension(shell: Any) -> None:
         """
         name, _, rest = line.strip().partition(" ")
         require(name.isidentifier(), _USAGE)
-        try:
-            call = f"(lambda *a, **k: (a, k))({rest})"
-            # Under a name that keeps its source, for tracebacks and for `to_test`.
-            code = compile(call, shell.compile.cache(call), "eval")
-            cases, keywords = eval(code, shell.user_ns)
-        except SyntaxError:
-            raise WorkbenchError(_USAGE) from None
+        cases, keywords = _arguments(shell, rest)
+        is_sweep = len(cases) > 1 or any(map(_is_several, cases))
+        own = list(inspect.signature(opencl_kernel).parameters)[1:]
+        known_names(
+            "keyword", keywords, [*own, *_SETTINGS, *sorted(_keywords(sweep)), *OPTION_NAMES]
+        )
 
         def taken(names: Any) -> dict[str, Any]:
             return {key: keywords.pop(key) for key in names if key in keywords}
 
-        # The magic's own line is line 1 of the cell, as the compiler's log should count.
-        kernel = opencl_kernel(f"\n{cell}", **taken(inspect.signature(opencl_kernel).parameters))
-        kernel = shell.user_ns[name] = backend(
-            kernel, name=name, **taken(("device", "timeout", "isolate"))
-        )
+        kernel = opencl_kernel("\n" * _lines_before(shell, cell) + cell, **taken(own))
+        # Even if it does not build: the name must not go on meaning the cell's last text.
+        kernel = shell.user_ns[name] = backend(kernel, name=name, **taken(_SETTINGS))
         if not cases:
             require(not keywords, f"{', '.join(keywords)} needs a case. {_USAGE}")
-            return None
-        if len(cases) > 1 or any(
-            isinstance(each, list | tuple) for each in (*cases, *keywords.values())
-        ):
+            return _build(cast(OpenCLKernel, kernel))
+        only_sweeps = keywords.keys() & (_keywords(sweep) - _keywords(check))
+        if is_sweep or only_sweeps or any(map(_is_several, keywords.values())):
             return sweep(cases if len(cases) > 1 else cases[0], kernel, **keywords)
         return check(cases[0], kernel, **keywords)
 
     # Without this, IPython would expand {...} and $name in the line.
     opencl._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
-    shell.register_magic_function(opencl, "cell")
+    shell.register_magic_function(entry_point(opencl), "cell")
+
+
+def _arguments(shell: Any, text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    source = f"(lambda *a, **k: (a, k))({text})"
+    try:
+        # Under a name that keeps its source, for tracebacks and for `to_test`.
+        return eval(compile(source, shell.compile.cache(source), "eval"), shell.user_ns)
+    except SyntaxError:
+        raise WorkbenchError(_USAGE) from None
+    except NameError as error:
+        raise WorkbenchError(f"On the %%opencl line, {error}. A string needs quotes.") from None
+
+
+def _keywords(function: Any) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+
+def _is_several(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _lines_before(shell: Any, cell: str) -> int:
+    """The magic's own line, and any blank ones above it, so that the log counts as the editor does."""
+    typed = shell.history_manager.input_hist_raw[-1] if shell.history_manager else ""
+    above, magic, _ = typed.partition("%%opencl")
+    return 1 + (above.count("\n") if magic and typed.rstrip().endswith(cell.rstrip()) else 0)
+
+
+def _build(kernel: OpenCLKernel) -> None:
+    try:
+        call(kernel, partial(trial_build, kernel))
+    except Crashed as crash:
+        raise WorkbenchError(f"{crash.cause}\n{crash.log}".strip()) from None
+    except Unsupported as reason:
+        print(f"{kernel.name} has not been built yet: {reason}")
 
 
 if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):

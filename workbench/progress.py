@@ -1,29 +1,28 @@
-"""Progress bars that leave nothing behind for nbval to compare."""
+"""Progress bars that leave nothing behind, for nbval to compare or for a reopened notebook to miss."""
 
+import io
 import sys
 from typing import Any
 
 
+def notebook_kernel() -> Any:
+    """The Jupyter kernel that this runs in, or None."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return getattr(shell, "kernel", None)
+
+
 def progress_bar(total: int, label: str) -> Any:
-    """A widget in a notebook, a line on a terminal's standard error, and otherwise nothing."""
+    """A line in a notebook or on a terminal's standard error, and otherwise nothing."""
     from tqdm import tqdm
 
-    if not hasattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel"):
+    if notebook_kernel() is None:
         return tqdm(total=total, desc=label, leave=False, disable=None)
-    from tqdm.notebook import tqdm as widget
+    from IPython.display import display
 
-    class Bar(widget):
-        def __init__(self) -> None:
-            from IPython.display import display
+    shown = display({"text/plain": ""}, raw=True, display_id=True)
 
-            super().__init__(total=total, desc=label, leave=False, display=False)
-            self.displayed = True
-            view = self.container._repr_mimebundle_()
-            self.shown = display(view | {"text/plain": ""}, raw=True, display_id=True)
+    class Bar(tqdm):
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            shown.update({"text/plain": str(self) if msg is None else msg}, raw=True)
 
-        def close(self) -> None:
-            if not self.disable:
-                self.shown.update({"text/plain": ""}, raw=True)
-            super().close()
-
-    return Bar()
+    return Bar(total=total, desc=label, leave=False, ncols=80, file=io.StringIO(), ascii=False)

@@ -3,7 +3,6 @@ import shutil
 import numba
 import numpy as np
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
 
 import workbench as wb
 from workbench.backends.builtin.opencl import numbered
@@ -133,7 +132,7 @@ def test_an_endless_kernel_is_stopped(opencl):
 
 def test_mistakes_in_the_call_are_named(opencl):
     source = "kernel void f(global float *y, int n) {}"
-    for args, words in ((None, "takes 2 arguments"), (lambda k: [k.y, np.int8(1)], "Argument 1")):
+    for args, words in ((None, "takes 2 arguments"), (lambda k: [k.y, b"1"], "Argument 1")):
         assert words in wb.check(TANH, wb.opencl_kernel(source, args=args)).findings[0].message
     with pytest.raises(wb.WorkbenchError, match="helper, conv3x3"):
         wb.opencl_kernel(FOREIGN)
@@ -158,18 +157,6 @@ def test_a_numba_typing_error_is_a_crash():
         TANH, wb.numba_kernel("def f(y):\n    y[0] = missing\n", args=lambda k: [k.y])
     )
     assert (report.verdict, "missing" in report.log) == ("crash", True)
-
-
-def test_the_magic_checks_the_cell_as_it_is_now(opencl):
-    shell = InteractiveShell(user_ns={"case": TANH})
-    wb.load_ipython_extension(shell)
-    source = wb.kernel_source("TanH")
-    cells = (source.replace("tanh(a)", "sin(a)"), source)
-    assert [
-        shell.run_cell_magic("opencl", "mine case, pack=4", cell).verdict for cell in cells
-    ] == ["fail", "pass"]
-    assert wb.check(TANH, shell.user_ns["mine"], pack=4).verdict == "pass"
-    assert "kernel.cl:2:" in shell.run_cell_magic("opencl", "mine case", "oops").log
 
 
 needs_oclgrind = pytest.mark.skipif(
@@ -274,8 +261,32 @@ def test_a_kernel_is_not_blamed_for_what_it_was_not_written_for(opencl):
     assert "only for pack 4" in str(wb.check(DEPTHWISE, kernel, pack=1))
 
 
-def test_a_mistake_in_a_notebook_shows_the_users_line_and_the_message(capsys):
-    InteractiveShell(user_ns={"wb": wb}).run_cell('wb.case("Relu", (4,))')
-    shown = capsys.readouterr().out
-    assert 'wb.case("Relu", (4,))' in shown and "Did you mean 'ReLU'" in shown
-    assert "registry.py" not in shown
+ROW_MAJOR = """
+kernel void center(global const float4 *x, global float4 *y, int quads) {
+    const int row = get_global_id(0) * quads;
+    float4 sum = 0;
+    for (int i = 0; i < quads; i++) sum += exp(x[row + i]);
+    for (int i = 0; i < quads; i++) y[row + i] = exp(x[row + i]) / (sum.x + sum.y + sum.z + LAST);
+}"""
+
+
+@pytest.mark.parametrize(("last", "pack"), [("0", 1), ("sum.w", 8)])
+def test_a_row_major_kernel_with_vectors_is_not_told_to_pack(opencl, last, pack):
+    kernel = wb.opencl_kernel(
+        ROW_MAJOR.replace("LAST", last),
+        args=lambda k: [k.x, k.y, k.x.w // 4],
+        global_size=lambda k: k.x.c,
+    )
+    report = wb.check(wb.case("Softmax", (8, 16), axis=1), kernel, pack=pack)
+    assert report.failed and "pack=4" not in str(report)
+
+
+def test_a_flat_kernel_that_drops_its_tail_is_not_told_to_pack(opencl):
+    source = "kernel void f(global float4 *x) { x[get_global_id(0)] = tanh(x[get_global_id(0)]); }"
+    kernel = wb.opencl_kernel(
+        source, args=lambda k: [k.x], global_size=lambda k: k.x.blocks * k.x.pack * k.x.size // 4
+    )
+    case = wb.case("TanH", (3, 7))
+    assert wb.check(case, kernel, pack=4, pad_channels=True).verdict == "pass"
+    report = wb.check(case, kernel)
+    assert report.failed and "pack=4" not in str(report)

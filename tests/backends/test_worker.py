@@ -104,6 +104,32 @@ except KeyboardInterrupt:
     assert done.stdout == "False pass\n", done.stderr
 
 
+@pytest.mark.full
+def test_an_interrupt_stops_a_kernel_on_the_device(opencl):
+    script = f"""
+import os, signal, threading, time, workbench as wb
+signal.signal(signal.SIGINT, signal.default_int_handler)
+case = wb.case("ReLU", (4,))
+source = "kernel void f(volatile global float *y, int n) {{ while (n) y[0] = 2; }}"
+def kernel(n):
+    return wb.backend(wb.opencl_kernel(source, args=lambda k: [k.y, n]), device={opencl.device!r})
+wb.check(case, kernel(0))
+threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
+start = time.monotonic()
+try:
+    wb.sweep(case, kernel(1), shape_hint=[False, True], pack=[1, 4])
+except KeyboardInterrupt:
+    print(time.monotonic() - start < 10)
+mine = wb.backend(wb.opencl_kernel(wb.kernel_source(case)), device={opencl.device!r})
+print(wb.check(case, mine).verdict)
+print(wb.check(case, wb.backend(kernel(1), timeout=1)).findings[0].message[:26])
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout == "True\npass\nThe kernel ran out of time\n", done.stderr
+
+
 def test_no_worker_outlives_a_killed_parent():
     script = """
 import os, workbench as wb
@@ -120,6 +146,64 @@ wb.check(case, wb.backend(spin, timeout=1000))
         time.sleep(0.3)
         parent.kill()
     assert is_gone(worker)
+
+
+START_CHILDREN = "sleep 300 & echo $! > {0}; setsid sleep 300 & echo $! >> {0}"
+
+
+@pytest.mark.parametrize(
+    ("end", "cause"),
+    [
+        (lambda: spin(0, 0), "out of time"),
+        pytest.param(lambda: ctypes.string_at(8), "SIGSEGV", marks=pytest.mark.full),
+        pytest.param(lambda: os.killpg(0, 9), "SIGKILL", marks=pytest.mark.full),
+    ],
+)
+def test_a_kernels_children_end_with_it(end, cause, tmp_path):
+    def kernel(case, options):
+        os.system(START_CHILDREN.format(tmp_path / "children"))
+        if not (copy := os.fork()):  # it holds the worker's pipe open
+            time.sleep(300)
+        with open(tmp_path / "children", "a") as file:
+            print(copy, file=file)
+        end()
+
+    assert cause in wb.check(CASE, wb.backend(kernel, timeout=0.5)).findings[0].message
+    children = (tmp_path / "children").read_text().split()
+    assert [psutil.pid_exists(int(each)) for each in children] == [False] * 3
+
+
+@pytest.mark.parametrize(
+    "mischief",
+    [
+        lambda: sys.stdout.close(),
+        lambda: sys.stderr.close(),
+        lambda: (os.close(1), os.close(2)),
+        lambda: setattr(sys, "stdout", None),
+        lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 1),
+        lambda: np.seterr(all="raise"),
+    ],
+)
+def test_what_a_kernel_does_to_its_process_does_not_reach_the_next(mischief):
+    def next_kernel(case, options):
+        print("out")
+        print("err", file=sys.stderr)
+        np.float32(1e-30) * np.float32(1e-30)
+        return right(case, options)
+
+    assert wb.run(CASE, lambda *call: (mischief(), right(*call))[1])
+    report = wb.check(CASE, next_kernel)
+    assert (report.verdict, report.log) == ("pass", "out\nerr\n")
+
+
+def test_a_kernel_that_the_worker_cannot_load_gets_no_verdict():
+    class Elsewhere:
+        def __reduce__(self):
+            return importlib.import_module, ("only_in_this_process",)
+
+    thing = Elsewhere()
+    with pytest.raises(wb.WorkbenchError, match=r"only_in_this_process.*isolate=False"):
+        wb.check(CASE, lambda case, options: thing)
 
 
 def test_an_edited_helper_module_is_not_stale(tmp_path, monkeypatch):
@@ -161,7 +245,10 @@ def spin(k):
 parent = os.getpid()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 kernel = wb.backend(wb.opencl_kernel("", args=spin), timeout=1000)
-print(wb.sweep(case, kernel, precision=["fp32", "bf16s"], pack=[1, 4]).unfinished >= 2)
+try:
+    wb.sweep(case, kernel, precision=["fp32", "bf16s"], pack=[1, 4])
+except KeyboardInterrupt:
+    print(wb.interrupted_sweep().unfinished >= 2)
 print(wb.check(case, lambda c, o: c.inputs[0].clip(0)).verdict)
 """
     done = subprocess.run(

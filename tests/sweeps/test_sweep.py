@@ -49,20 +49,6 @@ def test_an_overview_stays_small_and_keeps_the_one_bad_element():
     assert all((part["index"] == y.size - 1).any() for part in parts)
 
 
-def test_an_interrupt_keeps_the_finished_cells():
-    def interrupts(case, options):
-        if options.pack == 8:
-            raise KeyboardInterrupt
-        return np.tanh(case.inputs[0])
-
-    kernel = wb.backend(interrupts, isolate=False)
-    sweep = wb.sweep(CASE, kernel, pack=[1, 4, 8, 16])
-    assert (verdicts(sweep), sweep.unfinished) == (["pass", "pass"], 2)
-    assert "Interrupted" in str(sweep)
-    with pytest.raises(KeyboardInterrupt):
-        wb.assert_layer(CASE, kernel)
-
-
 def test_diff_lists_the_changed_verdicts():
     before, after = (wb.sweep(CASE, each, pack=[1, 4]) for each in ("reference", WRONG))
     (change,) = before.diff(after)

@@ -1,7 +1,7 @@
 """From what a user names to a back end, and from a job to its result."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from functools import partial
 from numbers import Real
@@ -16,12 +16,14 @@ from workbench.backends.engines.ncnn_engine import Ncnn, NcnnVulkan
 from workbench.backends.process.pickling import pickled
 from workbench.backends.process.worker import WORKER, Outcome, Worker, guarded_call
 from workbench.backends.user.function import Function
-from workbench.errors import Crashed, Unsupported, known_names, one_of, require
+from workbench.errors import Crashed, Unsupported, known_names, memory_limit, one_of, require
+from workbench.interrupts import held
 
 NAMED: dict[str, Backend] = {
     each.name: each for each in (Reference(), Numba(), OpenCL(), Ncnn(), NcnnVulkan())
 }
 _SETTINGS = ("name", "device", "timeout", "isolate", "winograd", "sgemm")
+_working: set[Any] = set()
 
 
 def backend(which: Any, /, **settings: Any) -> Backend:
@@ -57,13 +59,13 @@ def backend(which: Any, /, **settings: Any) -> Backend:
 
 def devices() -> list[Backend]:
     """The back ends that can run here, with one for each OpenCL device."""
-    found = [NAMED["reference"], NAMED["numba"]]
+    installed, found = [NAMED["reference"], NAMED["numba"]], []
     with suppress(Unsupported):
-        found += [OpenCL(device=name) for name in all_devices()]
-    for engine in (Ncnn(), NcnnVulkan()):
+        installed += [OpenCL(device=name) for name in all_devices()]
+    for each in (*installed, Ncnn(), NcnnVulkan()):
         with suppress(Unsupported, Crashed):
-            device_of(engine)
-            found.append(engine)
+            device_of(each)
+            found.append(each)
     return found
 
 
@@ -83,12 +85,34 @@ def call(
 ) -> tuple[Outcome, str]:
     """Do `task` where this back end runs. Also gives what was printed in the worker."""
     if not chosen.isolate:
-        return guarded_call(task), ""
+        # Our compiled kernels cannot be stopped halfway in any case.
+        with held() if chosen.built_in and chosen.guarded else nullcontext():
+            return guarded_call(task), ""
     message, was_used = pickled(task, *chosen.functions()), worker.calls > 0
     try:
         return worker.call(message, chosen.timeout)
     except Crashed:
-        # The fault may be an earlier case's, so this one gets a fresh worker.
-        if not (chosen.shares_heap and was_used and worker.calls == 0):
+        if worker.calls:  # it is alive
             raise
-        return worker.call(message, chosen.timeout)
+        # The fault may be an earlier case's, so this one gets a fresh worker.
+        if chosen.shares_heap and was_used:
+            return call(chosen, task, worker)
+        _require_working(chosen, worker)
+        raise
+
+
+def _require_working(chosen: Backend, worker: Worker) -> None:
+    """A driver or an engine that kills a fresh worker as it opens would have killed any kernel."""
+    key = type(chosen), getattr(chosen, "device", None), worker
+    if key in _working or not (chosen.guarded or chosen.loads):
+        return
+    try:
+        worker.call(pickled(chosen.device_name, *chosen.functions()), chosen.timeout)
+    except Crashed as crash:
+        death = crash.cause.replace("The kernel", "The process")
+        raise Unsupported(
+            f"the back end's driver is broken: it fails as it opens, before any kernel. {death}"
+            f"{memory_limit()} Delete its cache (PoCL's is ~/.cache/pocl), or install it again."
+            f" {crash.log[-500:]}".strip()
+        ) from None
+    _working.add(key)

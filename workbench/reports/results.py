@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from workbench.errors import require
+from workbench.errors import WorkbenchError, require
 from workbench.options import Options
 from workbench.reports.changes import Changes, changes
 from workbench.reports.dependence import dependence
-from workbench.reports.report import UNSAVED, VERDICTS, Report, worst_verdict
+from workbench.reports.report import UNSAVED, VERDICTS, Report, preformatted, worst_verdict
 
 _SHOWN = 3  # reports in a failure message
 VERDICT_COLOURS = {
@@ -23,6 +23,23 @@ VERDICT_COLOURS = {
     "crash": "#d98cb8",
     "skip": "#eeeeee",
 }
+
+
+class NoSuchFailure(WorkbenchError, IndexError):
+    """Says why there is none: most often, the cells that would have failed were skipped."""
+
+
+class _Failures(list[Report]):
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__(report for report in sweep if report.failed)
+        self._sweep = sweep
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            return super().__getitem__(index)
+        except IndexError:
+            remarks = " ".join(self._sweep.remarks())
+            raise NoSuchFailure(f"The sweep has no failure number {index}. {remarks}") from None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,12 +62,22 @@ class Sweep(Sequence[Report]):
     @property
     def failures(self) -> list[Report]:
         """Those that failed or crashed."""
-        return [report for report in self if report.failed]
+        self._require_an_answer()
+        return _Failures(self)
 
     @property
     def verdict(self) -> str:
         """The worst one."""
+        self._require_an_answer()
         return worst_verdict(report.verdict for report in self)
+
+    def _require_an_answer(self) -> None:
+        """A failure stands, finished or not. That there is none can be said only at the end."""
+        require(
+            not self.unfinished or any(report.failed for report in self),
+            f"The sweep was interrupted, so it has no verdict: {len(self):,} cells finished without"
+            f" a failure, but {self.unfinished:,} never ran.",
+        )
 
     @cached_property
     def dependence(self) -> str:
@@ -59,10 +86,11 @@ class Sweep(Sequence[Report]):
 
     def problem(self, strict: bool = False) -> str | None:
         """Why an assertion or a command should fail."""
-        bad = self.failures + [each for each in self if strict and each.verdict == "warn"]
-        if self.verdict == "skip":
+        bad = _Failures(self) + [each for each in self if strict and each.verdict == "warn"]
+        if not self.unfinished and self.verdict == "skip":
             return f"Nothing ran.\n{self}"
-        return "\n\n".join(map(str, [self, *bad[:_SHOWN]])) if bad else None
+        shown = [each for each in bad if each.verdict != "crash"][:_SHOWN]  # the table has those
+        return "\n\n".join(map(str, [self, *shown])) if bad or self.unfinished else None
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each report."""
@@ -95,13 +123,21 @@ class Sweep(Sequence[Report]):
             filter(
                 None,
                 [
-                    f"{len(self)} cell{'s' * (len(self) != 1)}: {tally}.",
+                    f"{len(self)} cell{'s' * (len(self) != 1)}: {tally or 'none finished'}.",
                     stopped,
                     self.dependence,
                     *list(reasons)[:5],
                 ],
             )
         )
+
+    def _crashes(self) -> list[Report]:
+        """One for each back end and cause. A tile cannot show why, and every cell has the same log."""
+        causes: dict[Any, Report] = {}
+        for report in self:
+            if report.verdict == "crash":
+                causes.setdefault((id(report.backend), report.findings[:1]), report)
+        return list(causes.values())[:_SHOWN]
 
     def __str__(self) -> str:
         rows = self.grid()
@@ -111,7 +147,7 @@ class Sweep(Sequence[Report]):
         ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n".join([*lines, *self.remarks()])
+        return "\n\n".join(["\n".join([*lines, *self.remarks()]), *map(str, self._crashes())])
 
     __repr__ = __str__
 
@@ -122,13 +158,15 @@ class Sweep(Sequence[Report]):
             return f'<td style="{style}">{cell_text(reports)}</td>'
 
         rows = self.grid()
-        head = "".join(f"<th>{name}</th>" for name in ("", "pack", *next(iter(rows.values()), ())))
+        columns = ("", "pack", *next(iter(rows.values()), ()))
+        head = "".join(f"<th>{html.escape(name)}</th>" for name in columns)
         body = "".join(
             f"<tr><th>{html.escape(name)}</th><th>{pack}</th>{''.join(map(cell, row.values()))}</tr>"
             for (name, pack), row in rows.items()
         )
         remarks = "<br>".join(map(html.escape, self.remarks()))
-        return f"<table><tr>{head}</tr>{body}</table><p>{remarks}</p>"
+        crashes = "".join(map(preformatted, self._crashes()))
+        return f"<table><tr>{head}</tr>{body}</table><p>{remarks}</p>{crashes}"
 
 
 def cell_text(reports: Sequence[Report]) -> str:

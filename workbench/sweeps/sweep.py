@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Iterable
 from concurrent.futures import Executor
+from contextlib import closing
 from typing import Any
 
 from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
-from workbench.errors import known_names, one_of, require
+from workbench.errors import WorkbenchError, known_names, one_of, require
 from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.options import OPTION_NAMES, PACKS, Options
 from workbench.progress import progress_bar
@@ -21,6 +22,7 @@ from workbench.verdict.check import check_settings
 
 MAX_CELLS = 1_000_000
 DEFAULT_BACKENDS = ("numba", "opencl")
+_interrupted: Sweep | None = None
 
 
 def sweep(
@@ -37,8 +39,10 @@ def sweep(
 ) -> Sweep:
     """`check` each case (or a layer's samples, by name) on each back end, for each list of options.
 
-    Full tensors are kept for "failures", "all" or "none". An interrupt returns the finished cells.
+    Full tensors are kept for "failures", "all" or "none". After an interrupt, `interrupted_sweep`
+    has the finished cells.
     """
+    global _interrupted
     one_of("keep", keep, ("failures", "all", "none"))
     require(
         executor is None or (hasattr(executor, "submit") and not isinstance(executor, type)),
@@ -61,14 +65,30 @@ def sweep(
     ]
     batches = [Batch(case, tuple(chosen), tuple(cells), settings, keep) for case in checked]
     reports: dict[tuple[int, int], Report] = {}
+
+    def so_far() -> Sweep:
+        return Sweep(tuple(reports[place] for place in sorted(reports)), total - len(reports))
+
     try:
-        with progress_bar(total, "sweep") as bar:
-            for place, report in finished(batches, executor):
+        with progress_bar(total, "sweep") as bar, closing(finished(batches, executor)) as done:
+            for place, report in done:
                 reports[place] = report
                 bar.update()
-    except KeyboardInterrupt:
-        pass
-    return Sweep(tuple(reports[place] for place in sorted(reports)), total - len(reports))
+    except BaseException as error:
+        _interrupted = so_far()
+        if reports:
+            error.add_note(
+                f"{len(reports):,} of {total:,} cells had finished: wb.interrupted_sweep() has them."
+            )
+        raise
+    return so_far()
+
+
+def interrupted_sweep() -> Sweep:
+    """The finished cells of the latest sweep that an interrupt or an error stopped."""
+    if _interrupted is None:
+        raise WorkbenchError("No sweep has been interrupted.")
+    return _interrupted
 
 
 def assert_layer(
@@ -85,8 +105,6 @@ def assert_layer(
         "shape_hint": (False, True),
     }
     result = sweep(case, backends, **everything | options)
-    if result.unfinished:
-        raise KeyboardInterrupt
     if problem := result.problem(strict):
         raise AssertionError(problem)
     return result

@@ -1,16 +1,24 @@
 """OpenCL devices: finding one, building for it, and moving guarded buffers to it and back."""
 
+import atexit
 import os
 import re
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from workbench.backends.base import Target
 from workbench.backends.devices.pocl_header import with_short_header
-from workbench.errors import Crashed, Unsupported
+from workbench.backends.devices.work_sizes import misfit
+from workbench.errors import Crashed, Unsupported, memory_limit
+from workbench.interrupts import held
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.ledger import allocated
 
@@ -19,6 +27,7 @@ HOW_TO_GET_ONE = (
     " or `pip install 'pyopencl[pocl]'` on Linux x86-64."
 )
 FIRST_LINE = '#line 1 "kernel.cl"\n'
+_TRIAL = "__kernel void trial(__global int *y) { y[0] = 1; }"
 _DRIVER = ", driver "  # in an opened device's name, which must find that device again
 
 
@@ -26,14 +35,32 @@ _DRIVER = ", driver "  # in an opened device's name, which must find that device
 def pyopencl() -> Any:
     # Otherwise PoCL compiles again for every work-group size.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    # Its caches save us nothing, and fail where the home folder is read-only or damaged.
+    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+    _give_pocl_a_cache()
     try:
         import pyopencl
-    except ImportError as error:
+    except Exception as error:
         raise Unsupported(f"pyopencl did not load ({error}). {HOW_TO_GET_ONE}") from error
     return pyopencl
 
 
+def _give_pocl_a_cache() -> None:
+    """Without a folder to write to, it offers no device."""
+    caches = os.environ.get("XDG_CACHE_HOME") or Path(os.environ.get("HOME", "/tmp"), ".cache")
+    usual = Path(os.environ.get("POCL_CACHE_DIR") or Path(caches, "pocl", "kcache"))
+    try:
+        usual.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=usual, buffering=0) as file:
+            file.write(b"The disk may be full.")
+    except OSError:
+        with suppress(OSError):
+            folder = os.environ["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="workbench-pocl-")
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
 @cache
+@held()  # the driver's threads start here, and an interrupt must not kill the linker that they run
 def all_devices() -> dict[str, Any]:
     """By name, GPUs first. Oclgrind is a simulator, so it comes last."""
     cl, found = pyopencl(), []
@@ -68,7 +95,17 @@ def find_device(wanted: str | None) -> "Device":
 
 @cache
 def _opened(name: str) -> "Device":
-    return Device(name, all_devices()[name])
+    """It first runs a kernel that cannot be wrong, so that no other is blamed for a broken driver."""
+    try:
+        device = Device(name, all_devices()[name])
+        device.answers(device.build(_TRIAL)["trial"], 1)
+    except (Crashed, pyopencl().Error) as error:
+        reason = f"{error.cause} {error.log}" if isinstance(error, Crashed) else error
+        raise Unsupported(
+            f"the OpenCL driver of {name} cannot run even a kernel of one line.{memory_limit()}"
+            f" {HOW_TO_GET_ONE} It said: {reason}"
+        ) from None
+    return device
 
 
 def _renumbered(log: str, source: str) -> str:
@@ -137,10 +174,20 @@ class Device:
             yield parts
             for buffer, whole in wholes.items():
                 cl.enqueue_copy(self.queue, host(buffer), whole, is_blocking=False)
+            self.queue.finish()
         except cl.MemoryError as error:
             raise MemoryError(str(error)) from None
         finally:
-            self.queue.finish()
+            with suppress(cl.Error):  # after a kernel's fault, it would hide the cause
+                self.queue.finish()
+
+    def answers(self, kernel: Any, count: int) -> list[int]:
+        """The ints that one work-item writes to its only argument."""
+        cl, values = pyopencl(), np.zeros(count, np.int32)
+        buffer = cl.Buffer(self.context, cl.mem_flags.WRITE_ONLY, values.nbytes)
+        self.enqueue(kernel, [buffer], (1,), None)
+        cl.enqueue_copy(self.queue, values, buffer)
+        return values.tolist()
 
     def enqueue(self, kernel: Any, arguments: Sequence[Any], work: Any, local: Any) -> float:
         """Run a kernel to its end, and give the seconds that it took."""
@@ -150,6 +197,16 @@ class Device:
                 f"{kernel.function_name} takes {kernel.num_args} arguments, but was given"
                 f" {len(arguments)}. args= says what to pass, as in args=lambda k: [k.x, k.y, k.x.size]."
             )
+        info = cl.kernel_work_group_info
+        wanted = max(
+            kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.device),
+            sum(each.size for each in arguments if isinstance(each, cl.LocalMemory)),
+        )
+        if wanted > self.device.local_mem_size:  # PoCL would not say so
+            raise Crashed(
+                f"{kernel.function_name} needs {wanted:,} bytes of local memory, but this device"
+                f" has {self.device.local_mem_size:,}."
+            )
         for index, argument in enumerate(arguments):
             try:
                 kernel.set_arg(index, argument)
@@ -157,6 +214,21 @@ class Device:
                 raise Crashed(
                     f"Argument {index} of {kernel.function_name} has the wrong type: {error}"
                 ) from None
-        event = cl.enqueue_nd_range_kernel(self.queue, kernel, work, local)
-        event.wait()
+        try:
+            event = cl.enqueue_nd_range_kernel(self.queue, kernel, work, local)
+        except (cl.Error, ValueError) as error:
+            most, required = (
+                kernel.get_work_group_info(each, self.device)
+                for each in (info.WORK_GROUP_SIZE, info.COMPILE_WORK_GROUP_SIZE)
+            )
+            reason = misfit(work, local, self.device, most, tuple(required))
+            if reason is None and isinstance(error, cl.MemoryError):
+                raise Unsupported(f"the device has too little memory free: {error}") from None
+            raise Crashed(
+                reason or f"The driver refused global_size={work}, local_size={local}: {error}"
+            ) from None
+        try:
+            event.wait()
+        except cl.Error as error:
+            raise Crashed(f"The device stopped the kernel ({error}).", bad_address=True) from None
         return (event.profile.end - event.profile.start) * 1e-9

@@ -34,8 +34,19 @@ def is_honoured(net: Any, precision: Precision) -> bool:
 def wheel() -> Any:
     try:
         import ncnn
-    except ImportError as error:
-        raise Unsupported("ncnn is not installed: `pip install ncnn`") from error
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "ncnn":
+            raise Unsupported("ncnn is not installed: `pip install ncnn`") from error
+        raise Unsupported(
+            f"ncnn did not load ({error}): `pip install --force-reinstall ncnn`"
+        ) from error
+    if not hasattr(ncnn, "Net"):
+        raise Unsupported(f"{ncnn} is not the ncnn wheel. Rename it, or `pip install ncnn`")
+    if not hasattr(ncnn.Net, "load_model_mem"):
+        raise Unsupported(
+            f"ncnn {ncnn.__version__} is too old: it cannot load weights from memory."
+            " `pip install --upgrade ncnn`"
+        )
     return ncnn
 
 

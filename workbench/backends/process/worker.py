@@ -1,10 +1,14 @@
 """A spawned process, kept warm, in which kernels can crash or hang without harm to the notebook."""
 
 import atexit
+import contextlib
+import contextvars
 import ctypes
 import faulthandler
+import fcntl
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -18,7 +22,17 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-from workbench.errors import Crashed, Unsupported
+from workbench.backends.process import keeper
+from workbench.errors import (
+    Crashed,
+    OutOfMemory,
+    Unsupported,
+    WorkbenchError,
+    is_out_of_memory,
+    memory_limit,
+    out_of_memory,
+)
+from workbench.interrupts import held
 from workbench.user_code import is_ours, is_users
 
 Outcome = TypeVar("Outcome")
@@ -26,9 +40,13 @@ Outcome = TypeVar("Outcome")
 _BUILD_SECONDS = 600  # on top of a kernel's own time limit
 _LONGEST_LOG = 1 << 16  # bytes
 _EXIT_SECONDS = 10  # from closing its pipe
+_NO_MEMORY = ("bad_alloc", "out of memory", "Cannot allocate memory")  # last words of C++
+# Clang prints this for each build that is tried, apart from the log that lists them.
+_ERROR_COUNT = re.compile(r"^\d+ errors? generated\.\n", re.MULTILINE)
 _LATE = 1  # the status with which faulthandler exits
 
 _in_worker = False
+_nowhere = -1  # in the worker: a descriptor of the null device
 _modified: dict[str, int] = {}  # in the worker: when each of the user's modules was last saved
 _seen: set[str] = set()
 
@@ -44,27 +62,47 @@ def in_worker() -> bool:
 @contextmanager
 def running(timeout: float) -> Iterator[None]:
     """Around a kernel, but not its build: the worker exits when the time is up, even without the GIL."""
-    if not _in_worker:
+    if _in_worker:
+        faulthandler.dump_traceback_later(timeout, exit=True, file=_nowhere)
+    try:
         yield
-        return
-    with open(os.devnull, "w") as nowhere:
-        faulthandler.dump_traceback_later(timeout, exit=True, file=nowhere)
-        try:
-            yield
-        finally:
+    except (Crashed, Unsupported):
+        raise
+    except (Exception, SystemExit) as error:
+        raise _raised(error) from error
+    finally:
+        if _in_worker:
             faulthandler.cancel_dump_traceback_later()
 
 
 def guarded_call(function: Callable[..., Outcome], *arguments: Any) -> Outcome:
-    """Turn whatever a kernel raises into Crashed."""
+    """What a kernel raises becomes Crashed. What the machine lacks is not held against it."""
     try:
         return function(*arguments)
-    except (Crashed, Unsupported):
+    except (Crashed, Unsupported, OutOfMemory):
         raise
     except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_ours(f.filename)]
-        cause = f"The kernel raised {type(error).__name__}: {error}"
-        raise Crashed(cause, "".join(traceback.format_list(frames))) from error
+        if is_out_of_memory(error):
+            raise out_of_memory(error) from error
+        frames = traceback.extract_tb(error.__traceback__)
+        if any(is_users(frame.filename) for frame in frames):
+            raise _raised(error) from error
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, OSError | ImportError) or any(f.name == "<module>" for f in frames):
+            raise Unsupported(f"the back end does not work on this machine: {cause}") from error
+        raise Crashed(f"The run could not be set up. {cause}", _foreign_frames(error)) from error
+
+
+def _raised(error: BaseException) -> Exception:
+    if is_out_of_memory(error) and memory_limit():  # then a correct kernel runs out too
+        return out_of_memory(error)
+    return Crashed(f"The kernel raised {type(error).__name__}: {error}", _foreign_frames(error))
+
+
+def _foreign_frames(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [f for f in frames if not is_ours(f.filename) and f.filename != contextlib.__file__]
+    return "".join(traceback.format_list(shown))
 
 
 class Worker:
@@ -88,7 +126,7 @@ class Worker:
             self.calls += 1
             start = time.monotonic()
             try:
-                self._pipe.send((task, sys.path, os.getcwd()))
+                self._pipe.send((task, sys.path, _folder()))
                 if not self._pipe.poll(timeout + _BUILD_SECONDS):
                     raise _death(_LATE, True, timeout, self._printed())
                 outcome, error = self._pipe.recv()
@@ -112,53 +150,74 @@ class Worker:
                 self.stop()
                 return self.call(task, timeout)
             if isinstance(error, Crashed):
-                raise Crashed(error.cause, self._printed() + error.log)
+                log = self._printed() + error.log
+                if error.bad_address:  # a GPU's driver does nothing more for this process
+                    self.stop()
+                raise Crashed(error.cause, log, error.bad_address)
             if error is not None:
                 raise error
             return outcome, self._printed()
 
     def stop(self) -> None:
-        with self._lock:
+        with self._lock, held():
             self.kill()
             process, self._process, self.calls = self._process, None, 0
             if process is not None:
-                process.wait()
+                with suppress(subprocess.TimeoutExpired):  # a driver can be slow to let go
+                    process.wait(_EXIT_SECONDS)
                 self._pipe.close()
                 self._log.close()
 
     def kill(self) -> None:
         """With whatever it started. Also from another thread than the one that is waiting for it."""
         if (process := self._process) and process.poll() is None:
-            import psutil
-
             self._is_killed = True
-            with suppress(psutil.Error):
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    with suppress(psutil.Error):
-                        child.kill()
-            process.kill()
+            process.terminate()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._log = tempfile.NamedTemporaryFile(prefix="workbench-", suffix=".log")  # noqa: SIM115
+        """Whatever goes wrong before it has answered is no kernel's doing."""
+        self._is_killed = False
+        try:
+            with held():
+                process = self._process = self._spawned()
+            self._pipe.recv_bytes()
+        except (EOFError, OSError) as error:
+            log = "\n".join(self._printed().splitlines()[-5:]) if self._process else str(error)
+            was_killed = self._is_killed
+            self.stop()
+            if was_killed:
+                raise CancelledError from None
+            raise WorkbenchError(
+                f"The worker process, in which kernels run, did not start.{memory_limit()}"
+                f" wb.backend(kernel, isolate=False) does without it.\n{log}"
+            ) from None
+        except BaseException:
+            self.stop()
+            raise
+        return process
+
+    def _spawned(self) -> subprocess.Popen[bytes]:
+        self._log = _log_file()
         self._pipe, theirs = Pipe()
-        arguments = f"{theirs.fileno()}, {self._log.name!r}, {os.getpid()}"
         script = (
-            f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w._main({arguments})"
+            f"import runpy, sys; sys.path[:] = sys.argv[1:];"
+            f" runpy.run_path({keeper.__file__!r})['keep']({os.getpid()});"
+            f" import {__name__} as w; w._main({theirs.fileno()})"
         )
-        with theirs, open(self._log.name, "ab") as log:
-            self._process = subprocess.Popen(
+        with theirs:
+            return subprocess.Popen(
                 [sys.executable, "-c", script, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=self._log,
+                stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | self._environment,
+                start_new_session=True,  # this process decides what an interrupt stops
             )
-        self._is_killed = False
-        return self._process
 
     def _printed(self) -> str:
-        return os.pread(self._log.fileno(), _LONGEST_LOG, 0).decode(errors="replace")
+        text = os.pread(self._log.fileno(), _LONGEST_LOG, 0).decode(errors="replace")
+        return _ERROR_COUNT.sub("", text)
 
 
 def _death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
@@ -174,24 +233,53 @@ def _death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
             log,
         )
     name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    if memory_limit() and any(sign in log for sign in _NO_MEMORY):
+        raise out_of_memory(MemoryError(log.strip().splitlines()[-1]))
     cause = f"The kernel died of {name} ({signal.strsignal(-status)})."
+    cause += " The system sends that when it runs out of memory." * (name == "SIGKILL")
     return Crashed(cause, log, bad_address=name in ("SIGSEGV", "SIGBUS"))
 
 
-def _main(descriptor: int, log: str, parent: int) -> None:
-    global _in_worker
-    _in_worker = True
+def _log_file() -> Any:
+    try:
+        log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    except OSError:  # no folder can be written to
+        log = os.fdopen(os.memfd_create("log"), "r+b", buffering=0)
+    fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
+    return log
+
+
+def _folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it has been deleted
+        return os.sep
+
+
+def _main(descriptor: int) -> None:
+    global _in_worker, _nowhere
+    _in_worker, _nowhere = True, os.open(os.devnull, os.O_WRONLY)
     del sys.argv[1:]
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    follow_parent(parent, log)
-    os.set_inheritable(descriptor, False)  # its closing is how the parent learns of a death
-    pipe = Connection(descriptor)
+    follow_parent(os.getppid())
+    os.set_inheritable(descriptor, False)
+    pipe, log = Connection(descriptor), os.dup(1)
     with suppress(EOFError, ConnectionError):
+        pipe.send_bytes(b"ready")
         while True:
-            pipe.send_bytes(_answer(*pipe.recv()))
-    with suppress(OSError):
-        os.remove(log)
+            request = pipe.recv()
+            _reopen_output(log)
+            # A context of its own, so that a kernel's np.seterr does not reach the next one.
+            pipe.send_bytes(contextvars.copy_context().run(_answer, *request))
     os._exit(1)
+
+
+def _reopen_output(log: int) -> None:
+    """The last kernel may have closed, replaced or redirected either stream."""
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(log, number)
+        stream = os.fdopen(number, "w", 1, "utf-8", "backslashreplace", closefd=False)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
 
 
 def _answer(task: bytes, path: list[str], folder: str) -> bytes:
@@ -201,16 +289,13 @@ def _answer(task: bytes, path: list[str], folder: str) -> bytes:
         return pickle.dumps((None, error))
 
 
-def follow_parent(parent: int, *files: str) -> None:
-    """End this process when its parent ends, however that happens, and remove its files."""
+def follow_parent(parent: int) -> None:
+    """End this process when its parent ends, however that happens."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt stops
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
-        for file in files:
-            with suppress(OSError):
-                os.remove(file)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -221,14 +306,29 @@ def _serve(task: bytes, path: list[str], folder: str) -> Any:
     if any(_saved_at(file) != saved for file, saved in _modified.items()):
         raise _Stale
     sys.path[:] = path
-    os.chdir(folder)
+    with suppress(OSError):  # the caller may be in a folder that it could not enter again
+        os.chdir(folder)
     try:
-        return guarded_call(lambda: pickle.loads(task)())
+        return guarded_call(_loaded(task))
     finally:
-        sys.stdout.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):  # the kernel may have left anything there
+                stream.flush()
         ctypes.CDLL(None).fflush(None)
         if len(sys.modules) != len(_seen):
             _note_new_modules()
+
+
+def _loaded(task: bytes) -> Any:
+    try:
+        return pickle.loads(task)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise out_of_memory(error) from None
+        raise WorkbenchError(
+            f"The worker process cannot load the kernel: {type(error).__name__}: {error}. Run it in"
+            " this process with wb.backend(kernel, isolate=False)."
+        ) from None
 
 
 def _note_new_modules() -> None:

@@ -1,6 +1,6 @@
 """What users' OpenCL and numba kernels share: how their launches and arguments are made."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -12,7 +12,7 @@ import numpy as np
 from workbench.backends.base import Job
 from workbench.backends.builtin.planning import launch_functions, plan
 from workbench.backends.builtin.run import Launch, Run, dimensions, scalar_record
-from workbench.errors import Crashed, Unsupported, require
+from workbench.errors import Crashed, Unsupported, require, whole_number
 from workbench.numerics.arrays import Array
 from workbench.tensors.buffer import Buffer
 from workbench.testcases.placement import weight_formats
@@ -71,7 +71,7 @@ class Call:
         return Tensor(self._run.scratch((count,), dtype))
 
     def local(self, nbytes: int) -> Local:
-        return Local(nbytes)
+        return Local(whole_number("nbytes", nbytes, 1))
 
     def skip(self, reason: str) -> NoReturn:
         raise Unsupported(reason)
@@ -94,13 +94,16 @@ def own_arguments(
     """A kernel from another engine: its arguments, with a Buffer for each tensor and array."""
     run = Run(job, in_place=False)
     call = Call(run, weights)
+    given = args(call)
+    if not isinstance(given, Iterable):
+        raise Crashed(f"args must give a list, such as [k.x, k.y], not {type(given).__name__}.")
     arguments = [
         each.buffer
         if isinstance(each, Tensor)
         else call.uploaded(each)
         if isinstance(each, np.ndarray) and each.ndim
         else each
-        for each in args(call)
+        for each in given
     ]
     if not any(each is run.y for each in arguments):
         if not run.inputs or run.x.layout != run.y.layout:

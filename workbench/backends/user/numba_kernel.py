@@ -18,7 +18,8 @@ from workbench.backends.builtin.numba_cpu import (
 from workbench.backends.process.pickling import pickled
 from workbench.backends.process.worker import running
 from workbench.backends.user.call import Call, built_in_launches, check_functions, own_arguments
-from workbench.errors import Crashed, require
+from workbench.errors import Crashed, Unsupported, require
+from workbench.interrupts import held
 from workbench.tensors.buffer import Buffer
 
 _MOST_KEPT = 64
@@ -48,6 +49,8 @@ class NumbaKernel(Numba):
             if self.flags.get("parallel"):
                 import numba
 
+                if job.options.threads > numba.config.NUMBA_NUM_THREADS:
+                    raise Unsupported(f"numba has {numba.config.NUMBA_NUM_THREADS} threads here")
                 numba.set_num_threads(job.options.threads)
             with running(self.timeout):
                 start = time.perf_counter()
@@ -129,9 +132,17 @@ def _compile(kernel: Any, values: Sequence[Any]) -> None:
             f"{kernel.__name__} takes {wanted} arguments, but was given {len(values)}."
             " args= says what to pass, as in args=lambda k: [k.x, k.y, k.x.size]."
         )
+    types = []
+    for index, value in enumerate(values):
+        try:
+            types.append(numba.typeof(value))
+        except (ValueError, numba.NumbaError):
+            raise Crashed(
+                f"numba has no type for argument {index} of {kernel.__name__}, {value!r:.60}."
+            ) from None
     try:
-        with without_collection():
-            kernel.compile(tuple(map(numba.typeof, values)))
+        with without_collection(), held():
+            kernel.compile(tuple(types))
     except numba.NumbaError as error:
         raise Crashed("The kernel did not build.", str(error)) from None
 

@@ -1,31 +1,31 @@
 """A user's OpenCL kernel."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.builtin.opencl import OpenCL, launch_arguments, numbered, program
-from workbench.backends.devices.opencl_device import Device, pyopencl
+from workbench.backends.devices.opencl_device import Device
+from workbench.backends.devices.work_sizes import as_sizes
 from workbench.backends.process.worker import running
 from workbench.backends.user.call import (
     Call,
-    Local,
     built_in_launches,
     check_functions,
     own_arguments,
 )
-from workbench.errors import Crashed, Unsupported, require
+from workbench.backends.user.opencl_arguments import Parameter
+from workbench.errors import Crashed, require
+from workbench.options import PACKS
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.placement import Placement
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _VECTOR_POINTER = re.compile(r"\b(?:float|half)(4|8|16)\s*\*")
-_FLOATS = {"float": "float32", "half": "float16"}
 _KERNEL = re.compile(r"\b(?:__)?kernel\b[^;{]*?\bvoid\s+(\w+)\s*\(")
+_NO_ARGUMENTS = re.compile(rf"({_KERNEL.pattern}\s*)(?:void)?[ \t]*\)")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -51,12 +51,7 @@ class OpenCLKernel(OpenCL):
         if self.args is not None:
             run, call, arguments = own_arguments(job, self.args, self.weights)
             with device.holding(run.buffers) as memory:
-                try:
-                    kernel = self._built(device, numbered(self.text), call, "-cl-kernel-arg-info")
-                    _check_types(kernel, arguments)
-                except Crashed:  # with that option, NVIDIA cannot build a kernel of no arguments
-                    kernel = self._built(device, numbered(self.text), call)
-                values = [_argument(each, memory) for each in arguments]
+                kernel, values = self._bound(device, call, arguments, memory)
                 seconds = self._enqueue(device, kernel, call, values, (call.y.size, call.y.blocks))
             return run.result(ran, seconds)
         run, call, replaced = built_in_launches(
@@ -65,7 +60,7 @@ class OpenCLKernel(OpenCL):
         with device.holding(run.buffers) as memory:
             for launch in run.launches:
                 if launch.kernel == replaced:
-                    kernel = self._built(device, program(launch, job, self.text), call)
+                    kernel = self.built(device, program(launch, job, self.text), self.flags(call))
                     values = launch_arguments(launch, memory)
                     seconds += self._enqueue(
                         device, kernel, call, values, launch.work, launch.local
@@ -74,11 +69,35 @@ class OpenCLKernel(OpenCL):
                     seconds += self.launch(device, launch, memory, job)
         return run.result(ran, seconds)
 
-    def _built(self, device: Device, source: str, call: Call, *ours: str) -> Any:
-        options = call.evaluated(self.build_options)
-        kernels = device.build(
-            source, (*ours, *([options] if isinstance(options, str) else options))
-        )
+    def flags(self, call: Call) -> tuple[str, ...]:
+        given = call.evaluated(self.build_options) or ()
+        is_several = isinstance(given, Iterable) and not isinstance(given, str)
+        options = tuple(given) if is_several else (given,)
+        if not all(isinstance(each, str) for each in options):
+            raise Crashed(f"build_options={given!r} must be a string, or a list of them.")
+        return options
+
+    def _bound(
+        self, device: Device, call: Call, arguments: list[Any], memory: Mapping[Buffer, Any]
+    ) -> tuple[Any, list[Any]]:
+        """The kernel, and the arguments as it declares them."""
+        source, options = numbered(self.text), ("-cl-kernel-arg-info", *self.flags(call))
+        try:
+            kernel = self.built(device, source, options)
+        except Crashed:
+            self.built(device, source, options[1:])
+            # With that option, NVIDIA cannot build a kernel of no arguments. So each is given one.
+            source = _NO_ARGUMENTS.sub(r"\1int unused)", source)
+            kernel = self.built(device, source, options)
+        if kernel.num_args != len(arguments):
+            return kernel, arguments  # `enqueue` says so
+        return kernel, [
+            Parameter(device, kernel, index, (source, options)).fitted(value, memory)
+            for index, value in enumerate(arguments)
+        ]
+
+    def built(self, device: Device, source: str, options: tuple[str, ...]) -> Any:
+        kernels = device.build(source, options)
         if self.entry not in kernels and (self.entry or len(kernels) != 1):
             raise Crashed(
                 f"name={self.entry!r} must be one of the program's kernels: {', '.join(kernels) or 'none'}."
@@ -94,26 +113,31 @@ class OpenCLKernel(OpenCL):
         work: Any,
         local: Any = None,
     ) -> float:
-        sizes = (
-            usual if given is None else tuple(map(int, np.atleast_1d(given)))
-            for given, usual in (
-                (call.evaluated(self.global_size), work),
-                (call.evaluated(self.local_size), local),
+        sizes = [
+            usual if given is None else as_sizes(name, given)
+            for name, given, usual in (
+                ("global_size", call.evaluated(self.global_size), work),
+                ("local_size", call.evaluated(self.local_size), local),
             )
-        )
+        ]
         with running(self.timeout):
             return device.enqueue(kernel, values, *sizes)
 
-    def advice(self, placement: Placement) -> tuple[str, ...]:
-        widths = set(_VECTOR_POINTER.findall(_COMMENT.sub("", self.text)))
-        packs = {str(layout.pack) for layout in (*placement.inputs, *placement.outputs)}
+    def advice(self, placement: Placement, passes: Callable[..., bool]) -> tuple[str, ...]:
+        widths = set(map(int, _VECTOR_POINTER.findall(_COMMENT.sub("", self.text))))
+        packs = {layout.pack for layout in (*placement.inputs, *placement.outputs)}
         if self.args is None or len(widths) != 1 or packs == widths:
             return ()
         (width,) = widths
+        # A row-major kernel has vectors too. Only a run can tell which kind this one is.
+        if not passes(pack=width, pad_channels=True) or any(
+            passes(pack=other, pad_channels=True) for other in PACKS if other != width
+        ):
+            return ()
         return (
-            f"The kernel points to vectors of {width}, but here the tensors are packed by"
-            f" {' and '.join(sorted(packs))}. If it is only for pack {width}, say pack={width},"
-            " pad_channels=True; or call k.skip() in args.",
+            f"Here the tensors are packed by {' and '.join(map(str, sorted(packs)))}, and the kernel"
+            f" passes when they are packed by {width}. If it is only for pack {width}, say"
+            f" pack={width}, pad_channels=True; or call k.skip() in args.",
         )
 
     def source(self) -> str:
@@ -156,29 +180,3 @@ def opencl_kernel(
 
 def _names(source: str) -> list[str]:
     return _KERNEL.findall(_COMMENT.sub("", source))
-
-
-def _check_types(kernel: Any, arguments: Sequence[Any]) -> None:
-    """A kernel that declares floats of one size was not written for the other."""
-    for index, each in enumerate(arguments[: kernel.num_args]):
-        if isinstance(each, Buffer) and each.role != "scratch":
-            declared = kernel.get_arg_info(index, pyopencl().kernel_arg_info.TYPE_NAME)
-            wanted = _FLOATS.get(declared.rstrip("0123456789* \0"), each.layout.dtype)
-            if wanted != each.layout.dtype:
-                raise Unsupported(
-                    f"argument {index} of {kernel.function_name} is {declared}, but {each.name}"
-                    f" is {each.layout.dtype}"
-                )
-
-
-def _argument(value: Any, memory: Mapping[Buffer, Any]) -> Any:
-    """Python's numbers go as int and float, tuples of them as vectors, and numpy's as they are."""
-    if isinstance(value, Buffer):
-        return memory[value]
-    if isinstance(value, Local):
-        return pyopencl().LocalMemory(value.nbytes)
-    if isinstance(value, int | float | tuple) and not isinstance(value, np.generic):
-        array = np.array(value)
-        array = np.resize(array, 4) if array.size == 3 else array  # a 3-vector takes the room of 4
-        return array.astype(np.float32 if array.dtype.kind == "f" else np.int32).tobytes()
-    return value
