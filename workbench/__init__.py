@@ -21,12 +21,16 @@ from workbench.models.tracing import trace
 from workbench.numerics.formats import round_to
 from workbench.numerics.precision import Precision
 from workbench.options import Options
+from workbench.references.gradient import gradient
 from workbench.store import load, save
 from workbench.sweeps.shrink import shrink
 from workbench.sweeps.sweep import assert_layer, interrupted_sweep, sweep
 from workbench.tensors.convert import convert_layout
 from workbench.tensors.mat import Mat
-from workbench.testcases.case import case, cases
+from workbench.testcases.case import cases
+from workbench.testcases.make import case
+from workbench.testcases.spec import tensor
+from workbench.verdict.assertion import assert_matches
 from workbench.verdict.check import check, run
 from workbench.verdict.judge import judge
 from workbench.verdict.rules import compare
@@ -41,6 +45,7 @@ __all__ = [
     "Precision",
     "WorkbenchError",
     "assert_layer",
+    "assert_matches",
     "backend",
     "case",
     "case_from_param",
@@ -51,6 +56,7 @@ __all__ = [
     "devices",
     "elemwise_modes",
     "explore",
+    "gradient",
     "heatmap",
     "interrupted_sweep",
     "judge",
@@ -70,6 +76,7 @@ __all__ = [
     "save_model",
     "shrink",
     "sweep",
+    "tensor",
     "trace",
 ]
 

@@ -45,6 +45,10 @@ class Crashed(Exception):
         self.cause, self.log, self.bad_address = cause, log, bad_address
 
 
+class Raised(Crashed):
+    """The kernel raised an exception, which is how it refuses a size or a view."""
+
+
 def short_traceback(error: BaseException) -> list[str]:
     """For IPython: the user's own lines and the message, without our frames between them."""
     notes = getattr(error, "__notes__", ())

@@ -27,7 +27,9 @@ from workbench.reports.overview import Overview, Tensors
 from workbench.reports.report import UNSAVED, Finding, Report
 from workbench.reports.results import Sweep
 from workbench.testcases.case import Case
+from workbench.testcases.function_case import FunctionCase, Slot
 from workbench.testcases.literals import literal
+from workbench.testcases.spec import Spec
 
 FORMAT = 2
 MAX_BYTES = 16 << 30  # unpacked
@@ -69,8 +71,10 @@ class SavedFunction:
         )
 
 
-_RESULTS: tuple[type, ...] = (Case, Report, Sweep, Trace, Plan)
+_RESULTS: tuple[type, ...] = (Case, FunctionCase, Report, Sweep, Trace, Plan)
 _PARTS = (
+    Spec,
+    Slot,
     Options,
     Precision,
     Ran,
@@ -125,7 +129,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         records: list[Any] = []
         for name, fields in document["records"]:
             values = {key: _decoded(value, records, arrays) for key, value in fields.items()}
-            if _RECORDS[name] in _RESULTS and name != "Case":
+            if _RECORDS[name] in _RESULTS and not issubclass(_RECORDS[name], Case):
                 values["versions"] = document["versions"]
             records.append(_RECORDS[name](**values))
         result = _decoded(document["result"], records, arrays)

@@ -11,7 +11,7 @@ from tests.layers.ncnn_causes import TRACED_IN
 from workbench.files.ncnn_param import named_params, parse_line
 from workbench.layers.registry import record
 from workbench.numerics.precision import FLOAT_PRECISIONS
-from workbench.testcases.placement import quantized
+from workbench.testcases.placement import converted
 
 
 def exact(case):
@@ -113,7 +113,7 @@ def test_int8_scales_come_from_each_row_alone():
     case = wb.case(
         "Convolution", x, num_output=4, kernel_w=1, pad_value=1.0, weights={"weight_data": weights}
     )
-    int8 = quantized(case, wb.Options(precision="int8"))
+    int8 = converted(case, wb.Options(precision="int8"))
     assert int8.weights.weight_data_int8_scales.tolist() == [127 / 8, 254, 1, 63.5]
     assert int8.weights.weight_data[..., 0, 0].tolist() == [
         [127, 16],

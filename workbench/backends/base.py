@@ -1,6 +1,5 @@
 """What every back end takes and gives."""
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
@@ -11,6 +10,7 @@ from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.placement import Placement
+from workbench.testcases import literals
 from workbench.testcases.case import Case
 
 Blobs = list[dict[str, Array]]  # for each sample
@@ -48,6 +48,7 @@ class Result:
     log: str = ""
     damage: tuple[str, ...] = ()  # writes outside the outputs
     untouched: tuple[Array, ...] = ()  # for each output, the elements that still hold the fill
+    types: tuple[str, ...] = ()  # of the outputs, where the kernel chose them
     dirty_lanes: bool = False  # an output's padding lanes are not zero
     # An engine says that it left the precision aside. That is a skip, unless the result is wrong.
     ignored: str | None = None
@@ -94,6 +95,13 @@ class Backend:
             return replace(precision, intermediates=precision.arithmetic.name)
         return precision
 
+    def prepared(self, job: Job) -> tuple["Backend", Job]:
+        """What is sent to where it runs."""
+        return self, job
+
+    def takes_views(self) -> bool:
+        return False
+
     def functions(self) -> tuple[Any, ...]:
         """The user's code that it holds, which must reach the worker as it is now."""
         return ()
@@ -124,6 +132,4 @@ class Backend:
 
 def variable_name(*kernels: Any) -> str:
     """What the notebook or script calls one of these, for a line that can be pasted there."""
-    names = vars(sys.modules["__main__"])
-    found = (name for each in kernels for name, value in list(names.items()) if value is each)
-    return next((name for name in found if not name.startswith("_")), "report.backend")
+    return literals.variable_name(*kernels) or "report.backend"

@@ -18,23 +18,25 @@ from workbench.backends.process.worker import WORKER, Outcome, Worker, guarded_c
 from workbench.backends.user.function import Function
 from workbench.errors import Crashed, Unsupported, known_names, memory_limit, one_of, require
 from workbench.interrupts import held
+from workbench.testcases.signatures import name_of
 
 NAMED: dict[str, Backend] = {
     each.name: each for each in (Reference(), Numba(), OpenCL(), Ncnn(), NcnnVulkan())
 }
-_SETTINGS = ("name", "device", "timeout", "isolate", "winograd", "sgemm")
+_SETTINGS = ("name", "device", "timeout", "isolate", "contiguous", "winograd", "sgemm")
 _working: set[Any] = set()
 
 
 def backend(which: Any, /, **settings: Any) -> Backend:
     """A back end with settings: `device`, `timeout`, `isolate`, `name`, or an engine's switches.
 
-    `which` is a name, a function of (case, options), or another back end.
+    `which` is a name, a function or another back end. A function is called as the case's reference
+    is, or for a layer's name with (case, options). If it is `contiguous`, it gets no views.
     """
     if isinstance(which, Backend):
         chosen = which
     elif callable(which):
-        chosen = Function(name=getattr(which, "__name__", "kernel").strip("<>"), function=which)
+        chosen = Function(name=name_of(which), function=which)
     else:
         chosen = NAMED[one_of("backend", which, NAMED)]
     if not settings:
@@ -76,6 +78,7 @@ def device_of(chosen: Backend) -> str:
 
 def execute(chosen: Backend, job: Job, worker: Worker = WORKER) -> Result:
     """Raises Unsupported or Crashed."""
+    chosen, job = chosen.prepared(job)
     result, printed = call(chosen, partial(chosen.execute, job), worker)
     return replace(result, log=printed + result.log) if printed else result
 

@@ -70,7 +70,7 @@ def diagnose(
         detail = _DETAILS.get(likeliest.kind) if likeliest else None
         also = detail(main, bad) if detail else None
     count = f"{bad.sum():,} of {bad.size:,} elements are wrong, in no known pattern."
-    mismatch = Finding("mismatch", f"{count}{position.extent(bad)} {main.worst_among(bad)}")
+    mismatch = Finding("mismatch", f"{count}{position.extent(main, bad)} {main.worst_among(bad)}")
     return list(filter(None, [likeliest or mismatch, also]))
 
 

@@ -1,5 +1,6 @@
 """One output beside what was expected of it, with each element graded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,6 +42,10 @@ class Evidence:
         return self.placement.outputs[self.output]
 
     @property
+    def axes(self) -> tuple[str, ...]:
+        return self.case.axis_names(self.expected.shape)
+
+    @property
     def format(self) -> Format | None:
         """None for integers and bools."""
         return self.fitter.oracle.formats[self.output]
@@ -54,13 +59,12 @@ class Evidence:
         layout, value = self.layout, self.expected
         value = value if self.format else np.nan_to_num(value).astype(layout.dtype)
         arrays = (value, self.actual, self.budget, self.limit)
-        return Tensors(*arrays, layout.pack, layout.dtype, self.unwritten, self.input)
+        return Tensors(*arrays, layout.pack, layout.dtype, self.unwritten, self.input, self.axes)
 
     def worst_among(self, mask: Array) -> str:
         flat = worst_index(self.error, self.budget, mask)
-        return element_text(
-            self.expected, self.actual, flat, f"budget {self.budget.flat[flat]:.2g}"
-        )
+        budget = f"budget {self.budget.flat[flat]:.2g}"
+        return element_text(self.expected, self.actual, flat, budget, self.axes)
 
 
 def worst_index(error: Array, budget: Array, mask: Array) -> int:
@@ -68,10 +72,12 @@ def worst_index(error: Array, budget: Array, mask: Array) -> int:
     return int(np.where(ratios == ratios.max(), error, -1).argmax())
 
 
-def element_text(expected: Array, actual: Array, flat: int, allowance: str) -> str:
+def element_text(
+    expected: Array, actual: Array, flat: int, allowance: str, axes: Sequence[str] = ()
+) -> str:
     wanted, got = float(expected.flat[flat]), float(actual.flat[flat])
     digits = next((n for n in range(4, 12) if f"{wanted:.{n}g}" != f"{got:.{n}g}"), 4)
     return (
-        f"Worst at {index_text(flat, expected.shape)}: expected {wanted:.{digits}g},"
+        f"Worst at {index_text(flat, expected.shape, axes)}: expected {wanted:.{digits}g},"
         f" actual {got:.{digits}g}, {allowance}"
     )

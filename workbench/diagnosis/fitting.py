@@ -10,7 +10,7 @@ from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
 from workbench.programs.graph import Node
-from workbench.programs.mutants import Mutant
+from workbench.programs.mutant import Mutant
 from workbench.programs.primitives import Reduce
 from workbench.reports.report import Finding
 from workbench.testcases.oracle import Oracle

@@ -1,12 +1,13 @@
 """Signatures in where the bad elements are."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from workbench.diagnosis.evidence import Evidence
 from workbench.numerics.arrays import Array, axis_names
+from workbench.programs.primitives import Constant
 from workbench.reports.report import Finding
 
 _BY_CHANCE = 1e-3
@@ -38,8 +39,8 @@ def beyond_chance(region: Array, bad: Array, free: int = 0, dense: float = _DENS
 
 
 def lane(evidence: Evidence, bad: Array) -> Finding | None:
-    pack, names = evidence.layout.pack, axis_names(bad.ndim)
-    # An unpacked tensor is vectorised along its rows instead.
+    """An unpacked tensor has no lanes, but its loops may be vectorised or unrolled."""
+    pack, names = evidence.layout.pack, evidence.axes
     axes = (0, bad.ndim - 1) if pack == 1 else (0,)
     for axis in dict.fromkeys(axes):
         length, hit = bad.shape[axis], _hit(bad, axis)
@@ -53,10 +54,11 @@ def lane(evidence: Evidence, bad: Array) -> Finding | None:
             if is_periodic and explains(_along(members, axis, bad), bad):
                 name = names[axis]
                 advice = "the last lane" if list(lanes) == [modulus - 1] else "those lanes"
+                advice = f"{advice} of the pack, and the weights that go with it"
                 return Finding(
-                    "lane",
+                    "lane" if pack > 1 else "mismatch",
                     f"every bad element has {name} mod {modulus} = {listed(lanes)} ({name} = {listed(hit)})."
-                    f" Check {advice} of the pack, and the weights that go with it.",
+                    f" Check {advice if pack > 1 else f'what takes {name} in steps of {modulus}'}.",
                     ((axis, tuple(hit.tolist())),),
                 )
     return None
@@ -65,7 +67,7 @@ def lane(evidence: Evidence, bad: Array) -> Finding | None:
 def tail(evidence: Evidence, bad: Array) -> Finding | None:
     """A suffix of one axis, of a channel's positions, or of the whole tensor."""
     fits = []
-    for name, axis, view in _runs(bad):
+    for name, axis, view in _runs(bad, evidence.axes):
         length, start = view.shape[axis], int(_hit(view, axis)[0])
         rest = length - start
         is_short = rest <= length / 2 or any(rest == length % tile for tile in _TILES)
@@ -81,7 +83,7 @@ def tail(evidence: Evidence, bad: Array) -> Finding | None:
 
 def body(evidence: Evidence, bad: Array) -> Finding | None:
     """The opposite of `tail`: whole vectors are bad, and the remainder is right."""
-    for name, axis, view in _runs(bad)[bad.ndim - 1 :]:
+    for name, axis, view in _runs(bad, evidence.axes)[bad.ndim - 1 :]:
         length, end = view.shape[axis], int(_hit(view, axis)[-1]) + 1
         is_body = end < length and any(end == length - length % tile for tile in (4, 8, 16))
         if is_body and explains(_along(np.arange(length) < end, axis, view), view):
@@ -98,15 +100,14 @@ def is_remainder(bad: Array, pack: int) -> bool:
     return any(
         (hit := _hit(view, axis))[0]
         and any(hit[0] == view.shape[axis] // tile * tile for tile in (*_TILES[::2], pack))
-        for _, axis, view in _runs(bad)
+        for _, axis, view in _runs(bad, axis_names(bad.ndim))
     )
 
 
 def border(evidence: Evidence, bad: Array) -> Finding | None:
-    spatial = range(1, bad.ndim)
-    if not spatial or not any(
-        name.startswith(("pad_", "resize_type", "top")) for name in evidence.case.params
-    ):
+    spatial, case = range(1, bad.ndim), evidence.case
+    has_edges = any(name.startswith(("pad_", "resize_type", "top")) for name in case.params)
+    if not spatial or not (_has_padding(evidence) if case.record.is_users else has_edges):
         return None
     # A side's depth is how many of its lines are far fuller of bad elements than the middle is.
     frame, sides, marks = np.zeros(bad.shape, bool), [], []
@@ -118,7 +119,7 @@ def border(evidence: Evidence, bad: Array) -> Finding | None:
         before, after = int(is_full.argmin()), int(is_full[::-1].argmin())
         edge = (np.arange(len(share)) < before) | (np.arange(len(share)) >= len(share) - after)
         frame |= _along(edge, axis, bad)
-        name = axis_names(bad.ndim)[axis]
+        name = evidence.axes[axis]
         sides += [f"{name} < {before}"] * bool(before) + [f"{name} >= {len(share) - after}"] * bool(
             after
         )
@@ -152,7 +153,7 @@ def broadcast(evidence: Evidence, bad: Array) -> Finding | None:
         and all(w.ndim == 1 for w in case.weights.values())
     )
     for axis, length in enumerate(bad.shape):
-        hit, name = _hit(bad, axis), axis_names(bad.ndim)[axis]
+        hit, name = _hit(bad, axis), evidence.axes[axis]
         first = int(hit[0])
         is_start = first == 1 or (axis == 0 and first == pack)
         copies = is_start and (evidence.actual == evidence.actual.take([0], axis)).all()
@@ -169,19 +170,19 @@ def broadcast(evidence: Evidence, bad: Array) -> Finding | None:
     return None
 
 
-def extent(bad: Array) -> str:
+def extent(evidence: Evidence, bad: Array) -> str:
     """Whatever the bad elements have in common, for a finding that names no cause."""
     confined = [
         f"{name} = {listed(hit)}"
-        for axis, name in enumerate(axis_names(bad.ndim))
+        for axis, name in enumerate(evidence.axes)
         if len(hit := _hit(bad, axis)) <= min(4, bad.shape[axis] / 2)
     ]
     return f" All have {' and '.join(confined)}." if confined and bad.sum() > 1 else ""
 
 
-def listed(indices: Iterable[object]) -> str:
+def listed(indices: Iterable[object], between: str = ", ") -> str:
     words = list(map(str, indices))
-    return ", ".join(words[:8]) + (", ..." if len(words) > 8 else "")
+    return between.join(words[:8] + ["..."] * (len(words) > 8))
 
 
 def _reach(evidence: Evidence) -> int:
@@ -195,17 +196,31 @@ def _reach(evidence: Evidence) -> int:
     return max([3, *numbers])
 
 
+def _has_padding(evidence: Evidence) -> bool:
+    """The reference puts one constant around its data."""
+    return any(
+        node.only_moves and any(isinstance(x.op, Constant) and x.size == 1 for x in node.operands)
+        for node in evidence.fitter.oracle.program.live
+    )
+
+
 def _is_padded(evidence: Evidence) -> bool:
     p = evidence.case.params
     pads = (value for name, value in p.items() if name.startswith("pad_") and name != "pad_mode")
     return any(pads) or p.get("pad_mode", 1) != 1 or not any(name.startswith("pad_") for name in p)
 
 
-def _runs(bad: Array) -> list[tuple[str, int, Array]]:
+def _runs(bad: Array, names: Sequence[str]) -> list[tuple[str, int, Array]]:
     """The ways that loops run over a tensor: (name, axis, view)."""
-    runs = [(name, axis, bad) for axis, name in enumerate(axis_names(bad.ndim))]
+    runs = [(name, axis, bad) for axis, name in enumerate(names)]
     if bad.ndim > 2:
-        runs.append(("the positions of a channel", 1, bad.reshape(len(bad), -1)))
+        runs.append(
+            (
+                f"the positions of {'a channel' if names[0] == 'c' else f'one {names[0]}'}",
+                1,
+                bad.reshape(len(bad), -1),
+            )
+        )
     if bad.ndim > 1:
         runs.append(("the flat index", 0, bad.ravel()))
     return runs

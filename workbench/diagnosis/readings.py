@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench.diagnosis.evidence import Evidence
 from workbench.numerics.arrays import Array, error_of
+from workbench.programs.primitives import Input
 from workbench.reports.report import Finding
 from workbench.tensors.convert import LANES
 from workbench.tensors.layout import Layout
@@ -27,14 +28,16 @@ def layout(evidence: Evidence, bad: Array) -> Finding | None:
         return _GAPS_IGNORED
     if max(array.size for array in (*case.inputs, *case.weights.values(), bad)) > _LARGEST:
         return None
-    for i, x in enumerate(case.inputs):
+    live = evidence.fitter.oracle.program.live
+    names = {node.op.key: node.op.name for node in live if isinstance(node.op, Input)}
+    for i, x in ((i, x) for i, x in enumerate(case.inputs) if i in names):
         for how, moved in _misplaced(x, evidence.placement.inputs[i], writes=False):
             inputs = [*case.inputs[:i], moved, *case.inputs[i + 1 :]]
             is_usable = x.dtype.kind == "f" or not np.isnan(moved).any()
             if is_usable and _fits(
                 evidence, bad, values(case.holding(inputs, case.weights))[evidence.output]
             ):
-                return Finding("layout", f"the output is right for input {i} {how}.")
+                return Finding("layout", f"the output is right for {names[i]} {how}.")
     rare = bad & _is_rare(evidence.actual)
     for name, array in case.weights.items():
         for how, moved in _reordered(array):

@@ -7,6 +7,7 @@ import numpy as np
 from workbench.diagnosis.evidence import Evidence
 from workbench.diagnosis.position import beyond_chance, extent, listed
 from workbench.numerics.arrays import Array
+from workbench.programs.mutants import has_exp
 from workbench.reports.report import Finding
 
 _FEWEST = 4  # different values, to fit anything to
@@ -24,7 +25,7 @@ def unwritten(evidence: Evidence, bad: Array) -> Finding | None:
         mask, held = bad, "the layer's input"
     return Finding(
         "unwritten",
-        f"{mask.sum():,} of {mask.size:,} elements still hold {held}: no store reached them.{extent(mask)}"
+        f"{mask.sum():,} of {mask.size:,} elements still hold {held}: no store reached them.{extent(evidence, mask)}"
         " Check the work size and the loop bounds.",
     )
 
@@ -34,7 +35,7 @@ def zeros(evidence: Evidence, bad: Array) -> Finding | None:
         return None
     return Finding(
         "unwritten",
-        f"all {bad.sum():,} bad elements are exactly zero, as if no store had reached them.{extent(bad)}",
+        f"all {bad.sum():,} bad elements are exactly zero, as if no store had reached them.{extent(evidence, bad)}",
     )
 
 
@@ -57,11 +58,15 @@ def scale(evidence: Evidence, bad: Array) -> Finding | None:
     gains = [gain(int(channel)) for channel in channels]
     # A channel whose gain is nearly 1 cannot be fitted, so most will do.
     fitted = [f"{each:.4g}" for each in gains if each]
+    name = evidence.axes[0]
+    name, where = (
+        (name, f"at {name} =") if evidence.case.record.is_users else ("channel", "in channels")
+    )
     # Where a channel shares one sum, any error in that sum is a gain.
     if len(fitted) >= 0.8 * len(gains) and evidence.fitter.oracle.independent > len(bad):
         return Finding(
             "scale",
-            f"actual ÷ expected is constant within each bad channel: {listed(fitted)} in channels"
+            f"actual ÷ expected is constant within each bad {name}: {listed(fitted)} {where}"
             f" {listed(c for c, each in zip(channels, gains, strict=True) if each)}."
             " Check which scale each gets.",
             ((0, tuple(channels.tolist())),),
@@ -75,9 +80,11 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
     breaks = broken.sum() > bad.sum() / 2
     bad = broken if breaks else bad  # the rest are likely to share a row with these
     advice = (
-        "An intermediate overflows there, as exp does in tanh, softplus or a softmax without its maximum."
-        if breaks
-        else "Check the formula, and any clamp, for that range."
+        "Check the formula, and any clamp, for that range."
+        if not breaks
+        else "An intermediate overflows there, as exp does in tanh, softplus or a softmax without its maximum."
+        if has_exp(evidence.fitter.oracle.program)
+        else "An intermediate overflows there, or is divided by zero."
     )
     fits: list[tuple[int, int, int, str]] = []
     share = np.median((evidence.error / np.abs(evidence.expected))[bad])
@@ -160,7 +167,7 @@ def whole_steps(evidence: Evidence, bad: Array) -> Finding | None:
     ):
         return Finding(
             "rounding",
-            f"{bad.sum():,} whole results are off by exactly one.{extent(bad)} Check how ties and"
+            f"{bad.sum():,} whole results are off by exactly one.{extent(evidence, bad)} Check how ties and"
             " fractions are rounded, in the vector body and in the remainder.",
         )
     return None

@@ -138,6 +138,13 @@ class Layer:
     in_ncnn: bool = True
     is_users: bool = False  # its parameters, weights and shapes are whatever the user gives
 
+    def outputs(self, p: Params, leaves: Mapping[Any, Node], dtype: str) -> tuple[Node, ...]:
+        """The reference, recorded on inputs (by index) and weights (by name)."""
+        inputs = [x for key, x in leaves.items() if isinstance(key, int)]
+        weights = {key: x for key, x in leaves.items() if isinstance(key, str)}
+        result = self.reference(p, *inputs, **weights, **({"dtype": dtype} if self.typed else {}))
+        return (result,) if isinstance(result, Node) else tuple(result)
+
     def resolve(self, given: Mapping[str, Any]) -> Params:
         """Every parameter, checked, with defaults filled in."""
         known_names("parameter", given, (param.name for param in self.params))

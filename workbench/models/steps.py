@@ -24,7 +24,7 @@ from workbench.numerics.formats import BFLOAT16, FLOAT16, Format
 from workbench.options import PACKS, Options, parse_options
 from workbench.reports.report import Finding, Report
 from workbench.testcases.case import Case
-from workbench.testcases.placement import quantized
+from workbench.testcases.placement import converted
 from workbench.verdict.check import run
 from workbench.verdict.trial import Trial
 
@@ -75,7 +75,7 @@ def for_case(case: Case, options: Options) -> Options:
     """At int8, what has no quantised form stays in fp32."""
     if options.declared.is_quantized:
         try:
-            quantized(case, options)
+            converted(case, options)
         except Unsupported:
             return replace(options, precision="fp32")
     return options

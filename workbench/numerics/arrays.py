@@ -1,6 +1,7 @@
 """Users' arrays and shapes, checked on the way in."""
 
 import math
+from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
@@ -14,6 +15,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 MAX_ELEMENTS = 2**30  # kernels index with 32-bit integers
+_NOT_NUMPYS = ("bfloat16", "float8")
 
 
 def as_array(argument: str, values: Any) -> Array:
@@ -24,12 +26,12 @@ def as_array(argument: str, values: Any) -> Array:
         )
     if hasattr(values, "detach"):
         tensor = values.detach().cpu()
-        values = tensor.float() if "bfloat16" in str(tensor.dtype) else tensor
+        values = tensor.float() if type_name(tensor.dtype).startswith(_NOT_NUMPYS) else tensor
     try:
         array = np.asarray(values)
     except (ValueError, TypeError) as error:
         raise WorkbenchError(f"{argument} is not an array of numbers: {error}") from error
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name.startswith(_NOT_NUMPYS):
         return array.astype(np.float32)
     require(array.dtype.kind in "biuf", f"{argument} must hold real numbers, not {array.dtype}.")
     return array
@@ -38,6 +40,11 @@ def as_array(argument: str, values: Any) -> Array:
 def dtype_name(dtype: Any) -> Any:
     """A numpy type by its name. Anything else stays as it is, for the caller to accept or refuse."""
     return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+
+
+def type_name(dtype: Any) -> Any:
+    """The same, for PyTorch's types too."""
+    return str(dtype)[len("torch.") :] if type(dtype).__module__ == "torch" else dtype_name(dtype)
 
 
 def is_float(values: Any) -> bool:
@@ -65,10 +72,12 @@ def axis_names(rank: int) -> tuple[str, ...]:
     return tuple(named.get(rank, (f"axis{i}" for i in range(rank))))
 
 
-def index_text(flat: int, shape: Shape) -> str:
+def index_text(flat: int, shape: Shape, names: Sequence[str] = ()) -> str:
     """A flat index as `c=15 h=2 w=4`."""
     index = np.unravel_index(flat, shape)
-    return " ".join(f"{name}={i}" for name, i in zip(axis_names(len(shape)), index, strict=True))
+    return " ".join(
+        f"{name}={i}" for name, i in zip(names or axis_names(len(shape)), index, strict=True)
+    )
 
 
 def relative_l2(expected: Array, actual: Array) -> float:

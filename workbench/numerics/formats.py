@@ -92,6 +92,20 @@ TF32 = Format("tf32", 19, FLOAT16.epsilon, FLOAT32.smallest_normal, (2 - 2.0**-1
 ARITHMETIC_FORMATS = {"tf32": TF32, **FORMATS}
 
 
+def is_float_type(dtype: Any) -> bool:
+    """ml_dtypes' types too, which numpy does not count as floats."""
+    return dtype is not None and "float" in np.dtype(dtype).name
+
+
+def rounded_to_type(values: Array, dtype: str) -> Array:
+    """In float64. float32 counts as exact: a reference says `.float()` to gain precision."""
+    if np.dtype(dtype).itemsize > 2:
+        return np.asarray(values, np.float64)
+    with np.errstate(all="ignore"):
+        narrow = FORMATS[dtype].round(values) if dtype in FORMATS else values.astype(dtype)
+    return np.asarray(narrow).astype(np.float64)
+
+
 def round_to(x: Any, format: Any, rounding: str = "nearest") -> Array:
     """The float32 values of `x` rounded to "float16", "bfloat16" or "float32".
 

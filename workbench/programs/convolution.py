@@ -40,7 +40,7 @@ def spatial_axes(rank: int) -> str:
     return "dhw"[-rank:]
 
 
-def _patches(padded: Array, windows: Sequence[Window]) -> Array:
+def patches(padded: Array, windows: Sequence[Window]) -> Array:
     """A (channel, *kernel, *output) view of an input that has its padding."""
     rank = len(windows)
     axes = tuple(range(1, rank + 1))
@@ -54,7 +54,7 @@ def _by_im2col(
     geometry: list[Window], group: int, weight: Array, padded: Array, bias: Any, product: Any
 ) -> Array:
     """Multiply the weights by the im2col matrix, a few rows of the output at a time."""
-    outputs, rank, view = len(weight), len(geometry), _patches(padded, geometry)
+    outputs, rank, view = len(weight), len(geometry), patches(padded, geometry)
     matrix = weight.reshape(group, outputs // group, -1)
     start = None if bias is None else bias.reshape(group, -1, 1)
     rows = geometry[0].outputs
@@ -75,12 +75,19 @@ def convolve(
     mirrored: bool = False,
     **traits: Any,
 ) -> Node:
-    def function(weights: Array, *rest: Any) -> Array:
+    """The input may have a batch axis before its channels."""
+
+    def function(weights: Array, x: Array, *rest: Any) -> Array:
+        if x.ndim == weights.ndim:
+            return np.stack([function(weights, sample, *rest) for sample in x])
         taps = tuple(range(2, weights.ndim))
-        return _by_im2col(geometry, group, np.flip(weights, taps) if mirrored else weights, *rest)
+        return _by_im2col(
+            geometry, group, np.flip(weights, taps) if mirrored else weights, x, *rest
+        )
 
     terms = ("input channel", *(f"tap {axis}" for axis in spatial_axes(len(geometry))))
-    shape = (weight.shape[0], *(window.outputs for window in geometry))
+    batch = padded.shape[: -1 - len(geometry)]
+    shape = (*batch, weight.shape[0], *(window.outputs for window in geometry))
     start = () if bias is None else (bias.reshape(-1, *[1] * len(geometry)),)
     op = Products(function, dict(enumerate(terms, 1)), **traits)
     return Node(op, (weight, padded, *start), shape)

@@ -6,8 +6,10 @@ import itertools
 import linecache
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from types import CodeType
@@ -15,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape, axis_names
 from workbench.programs.primitives import (
     ANNOTATIONS,
     Add,
@@ -35,6 +37,9 @@ from workbench.programs.primitives import (
 
 _HERE = str(Path(__file__).parent)
 _LONGEST_QUOTE = 48  # characters
+_REPEATS = 4  # of the nodes that one place in a loop makes, from each end
+# While a user's function is traced: its code, and the instruction that is running.
+ORIGIN: ContextVar[tuple[CodeType, int] | None] = ContextVar("origin", default=None)
 
 
 class Node:
@@ -47,7 +52,7 @@ class Node:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_HERE):
             frame = frame.f_back
-        self._origin = frame.f_code, frame.f_lasti
+        self._origin = ORIGIN.get() or (frame.f_code, frame.f_lasti)
 
     @property
     def size(self) -> int:
@@ -205,7 +210,10 @@ def _quoted(code: CodeType, offset: int) -> str:
     text = line[start : end if first == last else None].decode().strip()
     if first != last or len(text) > _LONGEST_QUOTE:
         text = f"{text.partition('(')[0][:_LONGEST_QUOTE]}(...)"
-    return f"{Path(code.co_filename).name}:{first} `{text}`"
+    file = Path(code.co_filename)
+    is_a_cell = file.parent.name.startswith("ipykernel_") or file.name.startswith("<")
+    place = f"line {first} of {code.co_name}" if is_a_cell else f"{file.name}:{first}"
+    return f"{place} `{text}`" if text else place
 
 
 def ancestors(nodes: Iterable[Node], for_value: bool = False) -> list[Node]:
@@ -225,7 +233,10 @@ def ancestors(nodes: Iterable[Node], for_value: bool = False) -> list[Node]:
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """It stands for its reference only on data that gives each of the `guards` its value."""
+
     outputs: tuple[Node, ...]
+    guards: Mapping[Node, Array] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -235,6 +246,20 @@ class Program:
     def live(self) -> list[Node]:
         """Those that have a say in the values."""
         return ancestors(self.outputs, for_value=True)
+
+    @cached_property
+    def typical(self) -> list[Node]:
+        """The live ones, less those from the middle of a long loop."""
+
+        def first_ones(nodes: Iterable[Node]) -> Iterable[Node]:
+            seen: Counter[Any] = Counter()
+            for node in nodes:
+                seen[key := (node._origin, type(node.op), getattr(node.op, "name", ""))] += 1
+                if seen[key] <= _REPEATS or not node.operands:
+                    yield node
+
+        kept = {*first_ones(self.live), *first_ones(reversed(self.live))}
+        return [node for node in self.live if node in kept]
 
     @cached_property
     def sums(self) -> list[Node]:
@@ -276,6 +301,14 @@ def is_sum(node: Node) -> bool:
     return False
 
 
+def maximum_in(node: Node) -> Node | None:
+    """The maximum along axes that this is, perhaps guarded or moved."""
+    if isinstance(node.op, Reduce | Add | Multiply) or not node.operands:
+        return node if getattr(node.op, "how", "") == "max" else None
+    is_select = getattr(node.op, "name", "") == "select"
+    return next(filter(None, map(maximum_in, node.operands[is_select : 1 + 2 * is_select])), None)
+
+
 def term_shape(node: Node) -> Shape:
     """How the terms of a Reduce or a Products are numbered."""
     return tuple(node.operands[0].shape[axis] for axis in node.op.axes)
@@ -287,5 +320,9 @@ def spread_terms(node: Node, values: Array) -> Array:
     return values.reshape([n if axis in node.op.axes else 1 for axis, n in enumerate(shape)])
 
 
-def leaf(key: int | str, shape: Shape) -> Node:
-    return Node(Input(key), (), shape)
+def leaf(key: int | str, shape: Shape, name: str = "", axes: Sequence[str] = ()) -> Node:
+    is_weight = isinstance(key, str)
+    axes = axes or (
+        [f"axis {i}" for i in range(len(shape))] if is_weight else axis_names(len(shape))
+    )
+    return Node(Input(key, name or (key if is_weight else f"input {key}"), tuple(axes)), (), shape)  # type: ignore[arg-type]

@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from workbench.numerics.arrays import Array, axis_names
+from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FLOAT16, FLOAT32, Format
 from workbench.numerics.precision import Precision
-from workbench.programs.graph import Node, Program, is_sum, spread_terms, term_shape
+from workbench.programs.graph import Node, Program, is_sum, maximum_in, spread_terms, term_shape
+from workbench.programs.index_slips import moved_masks, other_corners, other_heads
+from workbench.programs.mutant import Mutant, ranged
 from workbench.programs.primitives import (
     Add,
     Constant,
@@ -24,43 +25,16 @@ from workbench.programs.primitives import (
     Reduce,
     Via,
 )
-from workbench.programs.values import Values, evaluate, value_of
+from workbench.programs.values import Values, value_of
 
 SLIGHT = 0.02  # the error of scale that a check should see
 _NEUTRAL = {"sum": 0.0, "max": -np.inf, "min": np.inf, "prod": 1.0}
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
 _EXP_OVERFLOWS = 89
+_DEEPEST = 24  # operations before a sum, through which padding is followed
 ZEROS = "the output is all zeros"
 _OUTPUT = "the output"
 _LOOP = "Check the bounds and the start of the loop over it."
-
-
-@dataclass(frozen=True, eq=False)
-class Mutant:
-    """`change` gives the node's wrong value. With `says`, the slip comes in any amount."""
-
-    node: Node
-    kind: str | None  # of the finding, or None if it only chooses data
-    slip: str
-    change: Callable[[Values], Array]
-    advice: str = ""
-    says: Callable[[float], str] | None = None
-    is_rough: bool = False  # it lives on rounding or overflow, so a kernel's error is only like it
-    drops: bool = False  # it leaves out terms of its node
-    applies: Callable[[Precision], bool] = lambda precision: True
-    is_likely: Callable[[float], bool] = lambda amount: amount != 0  # may a fit end at this amount
-
-    def outputs(self, program: Program, values: Values, amount: float = 1.0) -> list[Array]:
-        with np.errstate(all="ignore"):
-            wrong = np.broadcast_to(self.change(values), self.node.shape)
-            if amount != 1:
-                wrong = values[self.node] + amount * (wrong - values[self.node])
-        later = {self.node: None}
-        for node in program.live:
-            if not later.keys().isdisjoint(node.operands):
-                later[node] = None
-        changed = evaluate(list(later)[1:], {}, _in_range, values | {self.node: wrong})
-        return [changed[node] for node in program.outputs]
 
 
 @lru_cache(maxsize=256)
@@ -70,7 +44,7 @@ def mutants(program: Program) -> list[Mutant]:
     found += [
         Mutant(node, None, ZEROS, lambda values: np.zeros(())) for node in program.outputs[:1]
     ]
-    for node in reversed(program.live):
+    for node in reversed(program.typical):
         found += _of(node, program)
     return found + [_coarser(each) for each in found if each.kind == "scale"]
 
@@ -79,7 +53,9 @@ def suspects(program: Program) -> Iterator[Mutant]:
     """Those and their variants, to fit to an error."""
     yield from (each for each in mutants(program) if each.kind)
     yield from map(_offset, dict.fromkeys(program.outputs))
-    for node in program.live:
+    yield from other_heads(program)
+    for node in program.typical:
+        yield from other_corners(node)
         if isinstance(node.op, Reduce | Products):
             shape = term_shape(node)
             for axis, length in enumerate(shape):
@@ -94,18 +70,21 @@ def suspects(program: Program) -> Iterator[Mutant]:
 
 def _of(node: Node, program: Program) -> Iterator[Mutant]:
     first, last = (*node.operands, node)[0], (node, *node.operands)[-1]
+    if found := list(moved_masks(node)):
+        yield from found
+        return
     match node.op:
         case Input() if node.size > 1:
             yield _shifted(node, int(np.flatnonzero(np.array(node.shape) > 1)[-1]), 1)
         case Reduce() | Products():
             yield from _of_terms(node, program)
-        case Add(-1) if _is_a_maximum(last):
+        case Add(-1) if top := maximum_in(last):
             yield Mutant(
-                node,
+                top,
                 "formula",
                 f"the maximum is not subtracted at {node.where}",
-                lambda values: values[first],
-                "exp overflows from 88.7 in float32, and from 11.1 in float16.",
+                lambda values: np.zeros(()),
+                "exp overflows from 88.7 in float32, and from 11.1 in float16." * has_exp(program),
                 is_rough=True,
             )
         case Add(-1) if last.size < node.size and last.operands:
@@ -115,11 +94,16 @@ def _of(node: Node, program: Program) -> Iterator[Mutant]:
             yield (gone := missing(node, term))
             if gone.kind == "formula":  # a wrong eps shows only where eps outweighs the rest
                 yield Mutant(node, None, "twice", lambda v: 2 * v[node] - gone.change(v))
+        case Multiply() if first is last:
+            yield _overflowing(node)
+            root = first.operands[0] if isinstance(first.op, Via) else first
+            if isinstance(root.op, Add) and root.operands[1].size < root.size:
+                yield _in_one_pass(node, root.operands[0])
         case Multiply() if _parameter(node) and node not in program.outputs:
             slip = f"the constant factor at {node.where} is zero"
             yield Mutant(node, "formula", slip, lambda values: np.zeros(()))
             yield _scaled(node, f"the product at {node.where}")
-        case Function("maximum" | "minimum") if isinstance(last.op, Constant):
+        case Function("maximum" | "minimum") if isinstance(last.op, Constant) and not last.shape:
             if abs(last.op.value) >= FLOAT32.largest:
                 return
             slip = f"the clamp to {float(last.op.value):.4g} at {node.where} is missing"
@@ -127,7 +111,7 @@ def _of(node: Node, program: Program) -> Iterator[Mutant]:
             yield Mutant(node, None, "another clamp", partial(_only_within, node, -8, 8))
         case Function("guard"):
             slip = f"the guard at {node.where} is missing"
-            advice = "A row in which every key is masked must give zeros."
+            advice = "A row in which every key is masked must give zeros." * has_exp(program)
             yield Mutant(node, "formula", slip, lambda v: v[first], advice, is_rough=True)
         case Function(name) if name not in ("select", "negative", "abs", "division"):
             for low, high in ((-8, 8), (-np.inf, _EXP_OVERFLOWS), (-_EXP_OVERFLOWS, np.inf)):
@@ -149,7 +133,7 @@ def _of_terms(node: Node, program: Program) -> Iterator[Mutant]:
     if is_sum(node) and node not in program.outputs:
         yield _scaled(node, what)
     if isinstance(node.op, Products):
-        if is_sum(node):
+        if is_sum(node) and node.op.has_factors:
             slip = f"{what} has float16 operands"
             yield Mutant(node, None, slip, partial(_with_operands, node, FLOAT16), applies=_is_wide)
     elif node.op.how == "sum":
@@ -166,12 +150,6 @@ def _of_terms(node: Node, program: Program) -> Iterator[Mutant]:
             # Where one element of padding cannot be seen, much of it still can.
             yield Mutant(node, None, "", lambda v: v[node] + count / 8 * _as_padding(x, node, v))
         yield _overflowing(node)
-        if isinstance(x.op, Multiply) and x.operands[0] is x.operands[1]:
-            yield _overflowing(x)
-            root = x.operands[0]
-            root = root.operands[0] if isinstance(root.op, Via) else root
-            if isinstance(root.op, Add) and root.operands[1].shape == node.shape:
-                yield _in_one_pass(node, root.operands[0])
     elif node.op.how != "prod":
         pick, start = (np.maximum, "−∞") if node.op.how == "max" else (np.minimum, "+∞")
         advice = f"Start it from {start}, and pad with that too."
@@ -213,7 +191,7 @@ def _overflowing(node: Node) -> Mutant:
     def applies(precision: Precision) -> bool:
         return "float16" not in (precision.accumulator, precision.intermediates)
 
-    return Mutant(node, None, "float16", lambda v: _ranged(v[node], FLOAT16), applies=applies)
+    return Mutant(node, None, "float16", lambda v: ranged(v[node], FLOAT16), applies=applies)
 
 
 def _is_whole(amount: float) -> bool:
@@ -265,10 +243,10 @@ def _offset(node: Node) -> Mutant:
 def missing(node: Node, term: Node) -> Mutant:
     """An operand that is only added: a bias, or a constant such as eps."""
     source = _source(term).op
-    is_constant = isinstance(source, Constant)
+    is_constant = isinstance(source, Constant) and not source.name and np.ptp(source.value) == 0
     number = float(source.value.flat[0]) if is_constant else 0.0
     name = f"the constant {number:.4g}" if is_constant else "the bias"
-    name += f" ({_name(source.key)})" if isinstance(source, Input) else ""
+    name += f" ({source.name})" if isinstance(source, Input | Constant) and source.name else ""
 
     def change(values: Values) -> Array:
         return value_of(
@@ -291,18 +269,18 @@ def missing(node: Node, term: Node) -> Mutant:
 
 
 def _shifted(node: Node, axis: int, step: int) -> Mutant:
-    along = axis_names(len(node.shape))[axis] if isinstance(node.op.key, int) else f"axis {axis}"
-    slip = f"{_name(node.op.key)} is read one place too {'early' if step > 0 else 'late'} along {along}"
+    when = "early" if step > 0 else "late"
+    slip = f"{node.op.name} is read one place too {when} along {node.op.axes[axis]}"
     return Mutant(node, "layout", slip, lambda v: np.roll(v[node], step, axis), "Check the index.")
 
 
 def _in_one_pass(node: Node, x: Node) -> Mutant:
-    """For a sum of the squares of `x` less its mean. It loses at least one rounding of Σx²."""
+    """For the squares of `x` less its mean. Each loses at least one rounding of x²."""
     return Mutant(
         node,
         "formula",
         f"the variance at {node.where} is found in one pass",
-        lambda v: np.maximum(v[node] - FLOAT32.ulp(value_of(node, [v[x] ** 2])), 0),
+        lambda v: np.maximum(v[node] - FLOAT32.ulp(v[x] ** 2), 0),
         "E[x²] − E[x]² cancels where the mean is large. Subtract the mean first.",
         is_rough=True,
     )
@@ -310,17 +288,19 @@ def _in_one_pass(node: Node, x: Node) -> Mutant:
 
 def _as_padding(x: Node, total: Node, values: Values) -> Any:
     """What a term would be, had its input been zero."""
-    shape = (1,) * (len(total.shape) - len(x.shape)) + x.shape
-    if all(shape[axis] == 1 for axis in total.op.axes):  # the same for every term, as a mean is
-        return values[x]
-    if not isinstance(x.op, Add | Multiply | Function | Via):
-        return np.zeros(())
-    operands = x.operands[: 1 if isinstance(x.op, Via) else None]
-    return value_of(x, [_as_padding(each, total, values) for each in operands])
 
+    @cache
+    def padding(x: Node, depth: int) -> Any:
+        shape = (1,) * (len(total.shape) - len(x.shape)) + x.shape
+        if all(shape[axis] == 1 for axis in total.op.axes):  # the same for every term, as a mean is
+            return values[x]
+        if not isinstance(x.op, Add | Multiply | Function | Via) or depth > _DEEPEST:
+            return np.zeros(())
+        operands = x.operands[: 1 if isinstance(x.op, Via) else None]
+        return value_of(x, [padding(each, depth + 1) for each in operands])
 
-def _name(key: int | str) -> str:
-    return key if isinstance(key, str) else f"input {key}"
+    with np.errstate(all="ignore"):
+        return padding(x, 0)
 
 
 def _source(node: Node) -> Node:
@@ -335,11 +315,11 @@ def _parameter(node: Node) -> Node | None:
     return constants[0] if constants else node.operands[1] if is_shared else None
 
 
-def _is_a_maximum(node: Node) -> bool:
-    """It is a maximum along axes, perhaps guarded."""
-    if isinstance(node.op, Reduce | Add | Multiply) or not node.operands:
-        return getattr(node.op, "how", "") == "max"
-    return _is_a_maximum(node.operands[0])
+def has_exp(program: Program) -> bool:
+    names = {getattr(node.op, "name", "") for node in program.live if node.operands}
+    return not names.isdisjoint(
+        ("exp", "exp2", "expm1", "sigmoid", "tanh", "softplus", "sinh", "cosh")
+    )
 
 
 def _only_within(node: Node, low: float, high: float, values: Values) -> Array:
@@ -356,14 +336,3 @@ def _other_side(node: Node, values: Values) -> Array:
 def _with_operands(node: Node, format: Format, values: Values) -> Array:
     a, b, *start = (values[each] for each in node.operands)
     return value_of(node, [format.round(a).astype(float), format.round(b).astype(float), *start])
-
-
-def _ranged(values: Array, format: Format) -> Array:
-    size = np.abs(values)
-    return np.where(size > format.largest, values * np.inf, values * (size >= format.smallest))
-
-
-def _in_range(node: Node, operands: Sequence[Any]) -> Array:
-    """A kernel's exp overflows and underflows where float32 does."""
-    value = value_of(node, operands)
-    return _ranged(value, FLOAT32) if getattr(node.op, "name", "") == "exp" else value

@@ -105,8 +105,8 @@ def _error_of(
             return multiplied(node, y, xs[0], errors[0], model)
         case Reduce("sum") | Products():
             return summed(node, y, xs, errors, model)
-        case Via(stored):
-            format = (stored and model.staging) or model.arithmetic
+        case Via(stored, format):
+            format = format or (stored and model.staging) or model.arithmetic
             error = model.rounded(xs[1], EXACT, format, calibration.ROUNDINGS * model.ulps, False)
             is_known = np.isfinite(xs[1] + errors[1].bound)
             return errors[0] + Error(error.variance, np.where(is_known, error.bound, np.nan))
@@ -118,7 +118,7 @@ def _error_of(
         case Wide():
             return model.computed(y, errors[0])
         case Opaque():
-            return estimated(node.op, y, xs, model)
+            return estimated(node.op, y, xs, errors, model)
     return EXACT
 
 

@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from workbench.numerics import calibration
-from workbench.numerics.arrays import Array, is_float
+from workbench.numerics.arrays import Array, error_of, is_float
 from workbench.programs.errors import Error, Model, within
 from workbench.programs.primitives import Opaque
 
@@ -16,7 +16,28 @@ _LARGER = 4  # than a typical input: the intermediates that a whole result may h
 _NUDGE = 2.0**-22
 
 
-def estimated(op: Opaque, y: Array, xs: Sequence[Array], model: Model) -> Error:
+def estimated(
+    op: Opaque, y: Array, xs: Sequence[Array], errors: Sequence[Error], model: Model
+) -> Error:
+    own = _own(op, y, xs, model)
+    # For a whole reference, that has counted the rounding of its inputs.
+    return own + _carried(op, y, xs, errors) if op.name and any(errors) else own
+
+
+def _carried(op: Opaque, y: Array, xs: Sequence[Array], errors: Sequence[Error]) -> Error:
+    """Each operand goes to one end of its error: all to the same end, and then each its own way."""
+    if not all(np.isfinite(each.bound).all() for each in errors):
+        return within(np.array(np.nan))
+    rng, bound = np.random.default_rng(0), np.zeros(y.shape)
+    for trial in range(_EDGE_TRIALS):
+        signs = [rng.choice((-1, 1), x.shape) if trial else 1 for x in xs]
+        for side in (1, -1):
+            ends = (x + side * s * e.bound for x, s, e in zip(xs, signs, errors, strict=True))
+            bound = np.maximum(bound, error_of(y, op.function(*ends)[op.output]))
+    return within(np.where(bound < np.inf, bound, np.nan))
+
+
+def _own(op: Opaque, y: Array, xs: Sequence[Array], model: Model) -> Error:
     def moved(change: Callable[[Array], Array], only: int | None = None) -> Array:
         """How far the result moves with every float operand changed, or `only` one of any type."""
         chosen = [i == only or (only is None and each) for i, each in enumerate(op.is_float)]

@@ -5,16 +5,20 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.formats import Format
 
 
 @dataclass(frozen=True, eq=False)
 class Input:
     key: int | str  # an input's index or a weight's name
+    name: str = ""  # the user's, with those of its axes
+    axes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Constant:
     value: Array
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +69,7 @@ class Products:
     function: Callable[..., Array]
     axes: Mapping[int, str]  # those of the first operand that number the terms
     integer: bool = False  # the sums are exact
+    has_factors: bool = True  # if not, the second operand is 1: these are running or scattered sums
     dilations: Shape | None = None  # of a convolution that a Winograd transform can compute
 
 
@@ -73,6 +78,7 @@ class Via:
     """The first operand, which a kernel may reach through a rounded number as large as the second."""
 
     stored: bool  # that number may go through storage too
+    format: Format | None = None  # or through this, as the reference's own cast does
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +104,7 @@ class Opaque:
     output: int
     is_float: tuple[bool, ...]  # of each operand
     inputs: int  # the other operands are weights
+    name: str = ""
 
 
 Primitive = Any

@@ -23,7 +23,7 @@ def summed(
 ) -> Error:
     """For a Reduce, `xs` is its terms. For Products, it is their factors and maybe a start."""
     is_products, errors = isinstance(node.op, Products), list(errors)
-    format = model.operands if is_products and not node.op.integer else None
+    format = model.operands if is_products and node.op.has_factors and not node.op.integer else None
     if format:
         errors[:2] = (model.narrowed(xs[i], errors[i], format) for i in (0, 1))
         errors[:2] = (model.flushed(xs[i], errors[i], format) for i in (0, 1))
@@ -147,8 +147,13 @@ def _winograd(node: Node, y: Array, xs: Sequence[Array], model: Model) -> Error:
     """A tile mixes its neighbours in, so an element's own terms bound nothing: |x| is theirs."""
     from scipy.ndimage import maximum_filter
 
+    rank = len(node.op.dilations)
+
     def nearby(values: Array) -> Array:
-        box = [1, *(2 * _TILE_REACH * dilation + 1 for dilation in node.op.dilations)]
+        box = [
+            *[1] * (y.ndim - rank),
+            *(2 * _TILE_REACH * dilation + 1 for dilation in node.op.dilations),
+        ]
         return maximum_filter(np.nan_to_num(np.abs(values), nan=1e60, posinf=1e60), box)
 
     weights, x = np.nan_to_num(np.abs(xs[0]), nan=1e60, posinf=1e60), nearby(xs[1])
@@ -163,7 +168,7 @@ def _winograd(node: Node, y: Array, xs: Sequence[Array], model: Model) -> Error:
     if model.level is Level.LEANING:  # every tile has the same rounded weights
         terms = value_of(node, [(weights != 0) * 1.0, np.ones(x.shape)])
         variance = variance / np.maximum(terms, 1)
-    peak = np.maximum(scale, x.max(0)[tuple(map(slice, y.shape[1:]))])
+    peak = np.maximum(scale, x.max(-1 - rank, keepdims=True)[tuple(map(slice, y.shape))])
     fits = model.is_usual | (peak * _TRANSFORM_RANGE < min(stores.largest, sums.largest))
     return Error(variance, np.where(fits, bound, np.nan))
 

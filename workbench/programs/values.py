@@ -10,7 +10,7 @@ import numpy as np
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import ARITHMETIC_FORMATS, FLOAT32, FORMATS, Format
 from workbench.numerics.precision import Precision
-from workbench.programs.graph import Node, Program, is_sum, term_shape
+from workbench.programs.graph import Node, Program, ancestors, is_sum, term_shape
 from workbench.programs.primitives import (
     Add,
     Constant,
@@ -66,6 +66,12 @@ def evaluate(
     return values
 
 
+def holds(program: Program, feeds: Feeds) -> bool:
+    """On this data its reference takes the branches that were recorded."""
+    values = evaluate(ancestors(program.guards, for_value=True), feeds)
+    return all(np.array_equal(np.trunc(values[n]), np.trunc(x)) for n, x in program.guards.items())
+
+
 def emulation(program: Program, precision: Precision) -> Callable[[Node, Sequence[Any]], Array]:
     """For `evaluate`: round wherever the precision is narrower than float32, and sum in order."""
     accumulator = FORMATS[precision.accumulator]
@@ -76,7 +82,7 @@ def emulation(program: Program, precision: Precision) -> Callable[[Node, Sequenc
         return format.round(np.asarray(values), rounding).astype(np.float64)
 
     def compute(node: Node, operands: Sequence[Any]) -> Array:
-        if precision.operands and is_sum(node) and isinstance(node.op, Products):
+        if precision.operands and is_sum(node) and getattr(node.op, "has_factors", False):
             format = ARITHMETIC_FORMATS[precision.operands]
             operands = [
                 *(rounded(x, format, precision.rounding) for x in operands[:2]),

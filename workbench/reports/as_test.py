@@ -16,9 +16,11 @@ from workbench.backends.user.function import Function
 from workbench.backends.user.numba_kernel import NumbaKernel
 from workbench.backends.user.opencl_kernel import OpenCLKernel
 from workbench.errors import require
+from workbench.references.gradient import Gradient
 from workbench.reports.function_source import definition, outside_names
 from workbench.testcases.case import Case
-from workbench.testcases.literals import keywords, literal
+from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.literals import Source, keywords, literal
 
 
 def as_test(case: Case, backend: Backend | None, options: dict[str, Any], verdict: str) -> str:
@@ -26,11 +28,15 @@ def as_test(case: Case, backend: Backend | None, options: dict[str, Any], verdic
     assert backend is not None
     writer = _Writer()
     kernel = writer.backend(backend)
-    arguments = [*map(writer.value, (case.layer, *case.given_inputs)), *writer.keywords(case.given)]
+    if isinstance(case, FunctionCase):
+        made = case.source(np.inf, writer.value)
+    else:
+        arguments = map(writer.value, (case.layer, *case.given_inputs))
+        made = f"wb.case({', '.join([*arguments, *writer.keywords(case.given)])})"
     accepted = '== "pass"' if verdict == "warn" else 'in ("pass", "warn")'
     test = f"""
         def test_{re.sub("[^a-z0-9]+", "_", case.layer.lower())}():
-            case = wb.case({", ".join(arguments)})
+            case = {made}
             report = wb.check({", ".join(["case", "kernel", *writer.keywords(options)])})
             assert report.verdict {accepted}, report
     """
@@ -65,6 +71,7 @@ class _Writer:
         else:
             return backend.source()
         settings = {"device": getattr(backend, "device", None), "timeout": backend.timeout}
+        settings["contiguous"] = getattr(backend, "contiguous", None) or None
         return f"wb.backend({', '.join([made, *self.keywords(settings)])})"
 
     def keywords(self, given: Any) -> list[str]:
@@ -89,8 +96,11 @@ class _Writer:
             )
         if isinstance(value, np.generic):
             return f"{literal(np.array(value))}[()]"
-        if isinstance(value, str | bytes | int | float | np.ndarray | None):
+        if isinstance(value, str | bytes | int | float | np.ndarray | Source | None):
             return literal(value)
+        if isinstance(value, Gradient):
+            rest = self.keywords({"wrt": value.wrt, "outputs": value.outputs})
+            return f"wb.gradient({', '.join([self.value(value.forward), *rest])})"
         return self.imported(value) or self.defined(value) or self.pickled(value)
 
     def imported(self, value: Any) -> str | None:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.numerics.arrays import axis_names
 from workbench.reports.report import Report
 
 Features = dict[str, Any]
@@ -73,7 +72,7 @@ def _features(report: Report) -> Features:
         del features["on the device {}"]
     for side, shapes in (("input", case.input_shapes), ("output", case.output_shapes)):
         for shape in shapes[:1]:
-            for axis, length in zip(axis_names(len(shape)), shape, strict=True):
+            for axis, length in zip(case.axis_names(shape), shape, strict=True):
                 for modulus in (4, 8, 16, 2):
                     features[f"when the {side}'s {axis} mod {modulus} is {{}}"] = (
                         "not 0" if length % modulus else "0"

@@ -4,12 +4,13 @@ Every cell is the worst element of the part that it stands for, so one bad eleme
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
 
-from workbench.numerics.arrays import Array, Shape, error_of, over, relative_l2
+from workbench.numerics.arrays import Array, Shape, axis_names, error_of, over, relative_l2
 
 ELEMENT = np.dtype(
     [
@@ -37,10 +38,20 @@ class Tensors:
     dtype: str = "float32"
     unwritten: Array | None = None
     input: Array | None = None
+    axes: tuple[str, ...] = ()  # their names, unless they are c, d, h and w
 
     @cached_property
     def error(self) -> Array:
         return error_of(self.expected, self.actual)
+
+    def with_first(self, axes: Sequence[int]) -> "Tensors":
+        """With these axes moved to the front."""
+        order = [*axes, *(axis for axis in range(self.expected.ndim) if axis not in axes)]
+        names = self.axes or axis_names(len(order))
+        held = {each.name: getattr(self, each.name) for each in fields(Tensors)}
+        moved = {name: x.transpose(order) for name, x in held.items() if isinstance(x, np.ndarray)}
+        pack = self.pack if order[0] == 0 else 1
+        return Tensors(**held | moved | {"pack": pack, "axes": tuple(names[i] for i in order)})
 
     def elements(self, index: Array) -> Array:
         picked = np.zeros(index.shape, ELEMENT)
@@ -65,6 +76,11 @@ class Overview:
     plane: Array  # h × w
     lanes: Array
     points: Array  # in order of the input's value, or else of the expected value
+    axes: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.axes or axis_names(len(self.shape))
 
     @property
     def worst(self) -> float:
@@ -116,6 +132,7 @@ def summarize(
         tensors.input is not None,
         relative_l2(tensors.expected, tensors.actual),
         *map(tensors.elements, picks),
+        axes=tensors.axes,
     )
 
 

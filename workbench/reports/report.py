@@ -18,6 +18,7 @@ from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.reports.overview import Overview, Tensors, summarize
 from workbench.testcases.case import Case
+from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.literals import keywords
 
 VERDICTS = ("skip", "pass", "warn", "fail", "crash")  # from best to worst
@@ -57,6 +58,7 @@ class Report:
     input_rounding: float | None = None  # the relative L2 error that rounding the inputs costs
     arithmetic: Precision | None = None  # the tightest that explains the error
     survivors: tuple[str, ...] = ()  # the slips that this check could not have seen
+    refused: tuple[str, ...] = ()  # the sizes and views for which the kernel raised
     counterexample: Report | None = None  # on added data, if that is what showed the fault
     notes: tuple[str, ...] = ()
     log: str = ""
@@ -116,6 +118,9 @@ class Report:
             return "two arrays"
         options, others = self.options, self.options.changed()
         parts = [self.backend.name] if self.backend else []
+        if isinstance(self.case, FunctionCase):
+            parts += [f"{name}={value}" for name, value in others.items()]
+            return f"{self.case}   {', '.join(parts)}"
         parts += [
             f"pack {others.pop('pack', options.pack)}",
             str(others.pop("precision", options.precision)),

@@ -5,9 +5,10 @@ smaller parameters. A change is kept if the verdict and the kind of the first fi
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -17,8 +18,9 @@ from workbench.errors import WorkbenchError, require
 from workbench.options import PACKS, Options
 from workbench.reports.report import Report
 from workbench.testcases.case import Case, case
+from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.variations import resized, with_length
-from workbench.verdict.check import checked
+from workbench.verdict.check import OWN_SIZES, checked
 from workbench.verdict.trial import Trial
 
 _LENGTHS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 32)
@@ -37,6 +39,11 @@ def shrink(report: Report, *, seconds: float = 30) -> Report:
     )
     require(isinstance(seconds, Real) and seconds > 0, f"seconds={seconds!r} must be above 0.")
     deadline, best = time.monotonic() + seconds, report
+    settings, shown = {**report.settings, OWN_SIZES: True}, report.shown.case
+    if isinstance(shown, FunctionCase) and shown is not report.case:
+        # Another size or a view may be what showed the fault.
+        first = checked(Trial(shown, report.options, report.backend), settings)
+        best = report = first if first.verdict == report.verdict else report
     tried: set[Any] = set()
     while True:
         for smaller, options in _candidates(best):
@@ -45,7 +52,7 @@ def shrink(report: Report, *, seconds: float = 30) -> Report:
             key = repr(smaller), repr(smaller.params), "weights" in smaller.given, options
             if key not in tried:
                 tried.add(key)
-                attempt = checked(Trial(smaller, options, report.backend), report.settings)
+                attempt = checked(Trial(smaller, options, report.backend), settings)
                 if _manner(attempt) == _manner(report):
                     best = attempt
                     break
@@ -67,6 +74,11 @@ def _candidates(report: Report) -> Iterator[tuple[Case, Options]]:
             else [getattr(Options(), name)]
         )
         yield from ((current, replace(options, **{name: value})) for value in smaller)
+    if isinstance(current, FunctionCase):
+        for change in _simpler_calls(current):
+            with suppress(WorkbenchError):
+                yield change(), options
+        return
     for inputs, keywords in _simpler(current):
         with suppress(WorkbenchError):
             yield _cut(current, inputs, keywords), options
@@ -91,6 +103,21 @@ def _simpler(current: Case) -> Iterator[tuple[Any, dict[str, Any]]]:
             yield from (
                 (shapes, given | {param.name: value}) for value in _below(given[param.name])
             )
+
+
+def _simpler_calls(current: FunctionCase) -> Iterator[Callable[[], Case]]:
+    specs, shapes = current.specs, current.input_shapes
+    if any(spec.values is not None and spec.varies for spec in specs):
+        yield partial(
+            current.with_specs, [replace(s, values=None) if s.varies else s for s in specs]
+        )
+    for axis, length in current.sizes.items():
+        yield from (partial(current.replace, sizes={axis: n}) for n in _below(length))
+    for index, spec in enumerate(specs):
+        for axis in (axis for axis, name in enumerate(spec.axes) if not name):
+            for shorter in _below(spec.shape[axis]):
+                yield partial(current.replace, **resized(current, spec.shape[axis], shorter))
+                yield partial(current.replace, inputs=with_length(shapes, index, axis, shorter))
 
 
 def _below(number: int) -> list[int]:

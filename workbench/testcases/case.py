@@ -13,13 +13,18 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, require, whole_number
 from workbench.layers import registry
+from workbench.layers.domain import Domain
 from workbench.layers.record import Layer, Params
-from workbench.numerics.arrays import Array, Shape, as_array, checked_shape
+from workbench.numerics.arrays import Array, Shape, as_array, axis_names, checked_shape, is_float
+from workbench.programs.graph import either, leaf
+from workbench.programs.primitives import Input
+from workbench.programs.values import holds
+from workbench.references.recording import Recording
 from workbench.testcases import custom, filling
 from workbench.testcases.data import SHARED_WITH_WEIGHTS
 from workbench.testcases.literals import keywords, literal
 
-_LONGEST_LITERAL = 256  # elements; a longer array does not go into a line of source
+LONGEST_LITERAL = 256  # elements; a longer array does not go into a line of source
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -38,6 +43,8 @@ class Case:
     given_inputs: tuple[Shape | Array, ...] = ()
     given: Mapping[str, Any] = field(default_factory=dict)
     result_types: tuple[str, ...] = ()  # of an operator that only the user's reference describes
+    # Of the user's reference. It is shared with the cases that hold other values.
+    recordings: dict[Any, Recording] = field(default_factory=dict, metadata={"saved": False})
 
     def __post_init__(self) -> None:
         def read_only(array: Array) -> Array:
@@ -50,6 +57,9 @@ class Case:
             self, "weights", Params({k: read_only(w) for k, w in self.weights.items()})
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "recordings": {}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self.__post_init__()
@@ -61,6 +71,47 @@ class Case:
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
         return tuple(x.shape for x in self.inputs)
+
+    @property
+    def feeds(self) -> dict[int | str, Array]:
+        return {**dict(enumerate(self.inputs)), **self.weights}  # type: ignore[dict-item]
+
+    def varies(self, key: int | str) -> bool:
+        """Added data may change this input or weight, and keep the program."""
+        return is_float(self.feeds[key]) and not (self.record.is_users and isinstance(key, str))
+
+    def domain(self, index: int) -> Domain:
+        return self.record.domain(self.params, index)
+
+    def axis_names(self, shape: Shape) -> tuple[str, ...]:
+        return axis_names(len(shape))
+
+    @property
+    def recording(self) -> Recording:
+        """Of the user's reference. It is made again for data that takes another branch."""
+        key = self.fixed_data()
+        if key not in self.recordings:
+            self.recordings[key] = self.recorded()
+        known = self.recordings[key]
+        return known if holds(known.program, self.feeds) else self.recorded()
+
+    def fixed_data(self) -> Any:
+        """A key for what a recording has taken in as constants."""
+        return tuple(hash(x.tobytes()) for key, x in self.feeds.items() if not self.varies(key))
+
+    def recorded(self) -> Recording:
+        assert self.reference is not None
+        own = custom.recorded(self.reference, self.params, self.feeds, self.varies)
+        given, shapes = tuple(node.shape for node in own.program.outputs), self.output_shapes
+        require(shapes in ((), given), f"reference gave shapes {given}, but the case has {shapes}.")
+        if self.record.is_users:
+            return own
+        # The built-in formula is another usual one.
+        leaves = {n.op.key: n for n in own.program.nodes if isinstance(n.op, Input)}
+        leaves = {key: leaves.get(key) or leaf(key, x.shape) for key, x in self.feeds.items()}
+        usual = self.record.outputs(self.params, leaves, self.dtype)
+        outputs = tuple(map(either, own.program.outputs, usual))
+        return dataclasses.replace(own, program=dataclasses.replace(own.program, outputs=outputs))
 
     def replace(self, **changes: Any) -> Case:
         """The case made again with other keywords, or with other `inputs` (a list)."""
@@ -82,7 +133,7 @@ class Case:
             given=given,
         )
 
-    def source(self, longest: float = _LONGEST_LITERAL) -> str | None:
+    def source(self, longest: float = LONGEST_LITERAL) -> str | None:
         """The call that makes this case, unless it holds an array of over `longest` elements."""
         arrays = [*self.given_inputs, *self.given.get("weights", {}).values()]
         if any(isinstance(x, np.ndarray) and x.size > longest for x in arrays):
@@ -118,15 +169,13 @@ def case(
     reference: Callable[..., Any] | None = None,
     **params: Any,
 ) -> Case:
-    """A layer with ncnn's parameter names. Each input is a shape (a tuple) or an array.
-
-    Shapes, and weights that are not given, are filled from `seed` by `data`: a generator's name,
-    a function of (rng, shape), or a tuple of these, one for each input. `reference` is your own
-    numpy function for the layer, and lets `layer` be any name.
-    """
-    require(isinstance(layer, str), f"layer={layer!r} must be a name, such as 'Convolution'.")
+    """For a layer's name. `make.case` has the meaning of the arguments."""
+    require(
+        isinstance(layer, str),
+        f"layer={layer!r} must be a name, such as 'Convolution', or a function.",
+    )
     require(reference is None or callable(reference), f"reference={reference!r} is not a function.")
-    record, result_types = _record(layer, reference), tuple[str, ...]()
+    record = _record(layer, reference)
     try:
         require(isinstance(weights, Mapping | None), "weights must map names to arrays.")
         sources = tuple(filling.shape_or_array(f"input {i}", x) for i, x in enumerate(inputs))
@@ -134,7 +183,7 @@ def case(
         p = Params(params) if record.is_users else resolved(record, params, shapes)
         declared = record.shapes(p, shapes)  # before any memory is taken
         declared = [checked_shape("the output", shape) for shape in declared]
-        element = filling.element_type(record.dtypes(p), dtype, sources)
+        element, types = filling.element_types(record, p, dtype, sources)
         seed = whole_number("seed", seed, 0)
         draws = tuple(data) if isinstance(data, tuple | list) else (data,) * len(sources)
         require(
@@ -142,7 +191,7 @@ def case(
             f"data has {len(draws)} generators for {len(sources)} inputs.",
         )
         arrays = tuple(
-            filling.filled(f"input {i}", source, draw, seed, element, record.domain(p, i))
+            filling.filled(f"input {i}", source, draw, seed, types[i], record.domain(p, i))
             for i, (source, draw) in enumerate(zip(sources, draws, strict=True))
         )
         supplied = {name: as_array(name, array) for name, array in (weights or {}).items()}
@@ -151,11 +200,6 @@ def case(
         filled = filling.filled_weights(specs, supplied, shared, seed)
         steps = filling.checked_strides(record, strides, shapes)
         arrays = tuple(map(filling.aliased, sources, arrays, steps))
-        if record.is_users:
-            assert reference is not None
-            results = custom.call(reference, p, arrays, filled)
-            declared = [y.shape for y in results]
-            result_types = tuple(custom.result_type(y) for y in results)
     except WorkbenchError as error:
         raise WorkbenchError(f"{layer}: {error}") from error.__cause__
     extras = {
@@ -170,7 +214,7 @@ def case(
         k: v for k, v in extras.items() if v is not None
     }
     kept = tuple(s if isinstance(s, tuple) else x for s, x in zip(sources, arrays, strict=True))
-    return Case(
+    made = Case(
         layer=layer,
         params=p,
         inputs=arrays,
@@ -181,8 +225,18 @@ def case(
         reference=reference,
         given_inputs=kept,
         given=given,
-        result_types=result_types,
     )
+    return _with_results(made) if record.is_users else made
+
+
+def _with_results(made: Case) -> Case:
+    try:
+        recording = made.recording
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{made.layer}: {error}") from error.__cause__
+    shapes = tuple(node.shape for node in recording.program.outputs)
+    types = tuple(map(custom.result_type, recording.types[: len(shapes)]))
+    return dataclasses.replace(made, output_shapes=shapes, result_types=types)
 
 
 def cases(layer: str) -> list[Case]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from workbench.errors import known_names, one_of, require, whole_number
 from workbench.layers.domain import Domain
-from workbench.layers.record import Layer, Weight
-from workbench.numerics.arrays import Array, Shape, as_array, checked_shape, dtype_name
+from workbench.layers.record import Layer, Params, Weight
+from workbench.numerics.arrays import Array, Shape, as_array, checked_shape, dtype_name, is_float
 from workbench.numerics.formats import FORMATS
 from workbench.testcases.data import GENERATORS, generate
 
@@ -28,7 +28,19 @@ def shape_or_array(argument: str, value: Any) -> Shape | Array:
     return array
 
 
-def element_type(allowed: Sequence[str], dtype: Any, sources: Sequence[Shape | Array]) -> str:
+def element_types(
+    record: Layer, p: Params, dtype: Any, sources: Sequence[Shape | Array]
+) -> tuple[str, list[str]]:
+    """The case's type, and each input's. Beside another type, the user's own integers keep theirs."""
+    own = [x.dtype.name if isinstance(x, np.ndarray) and not is_float(x) else "" for x in sources]
+    if not record.is_users or len(set(own)) < 2:
+        own = [""] * len(sources)
+    rest = [x for x, name in zip(sources, own, strict=True) if not name]
+    element = _element_type(record.dtypes(p), dtype, rest)
+    return element, [name or element for name in own]
+
+
+def _element_type(allowed: Sequence[str], dtype: Any, sources: Sequence[Shape | Array]) -> str:
     if dtype is not None:
         return one_of("dtype", dtype_name(dtype), allowed)
     held = {x.dtype.name for x in sources if isinstance(x, np.ndarray)}

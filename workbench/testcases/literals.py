@@ -1,10 +1,22 @@
 """Values as Python source, for replay lines and written tests."""
 
 import keyword
+import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+
+@dataclass(frozen=True, repr=False)
+class Source:
+    """Python that is written already."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 def literal(value: Any) -> str:
@@ -22,9 +34,16 @@ def literal(value: Any) -> str:
     if isinstance(value, float) and not np.isfinite(value):
         return f'float("{value}")'
     if callable(value):
-        name = getattr(value, "__name__", "")
+        name = getattr(value, "__name__", None) or variable_name(value)
         return name if name.isidentifier() else "function"
     return repr(value.item() if isinstance(value, np.generic) else value)
+
+
+def variable_name(*values: Any) -> str:
+    """What the notebook or script calls one of these, if anything."""
+    names = vars(sys.modules["__main__"])
+    found = (name for each in values for name, value in list(names.items()) if value is each)
+    return next((name for name in found if not name.startswith("_")), "")
 
 
 def keywords(given: Mapping[str, Any], spell: Callable[[Any], str] = literal) -> list[str]:

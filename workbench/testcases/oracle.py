@@ -14,12 +14,11 @@ from workbench.numerics.arrays import Array, Shape
 from workbench.numerics.formats import FORMATS, Format
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level, Model
-from workbench.programs.graph import Node, Program, either, leaf
-from workbench.programs.mutants import Mutant
+from workbench.programs.graph import Program, leaf
+from workbench.programs.mutant import Mutant
 from workbench.programs.noise import Tensor, noise
 from workbench.programs.values import Values, emulation, evaluate, value_of
 from workbench.tensors.placement import Placement
-from workbench.testcases import custom
 from workbench.testcases.case import Case
 from workbench.testcases.placement import weight_formats
 
@@ -27,40 +26,23 @@ _KEPT = 1 << 16  # elements; a larger change is worked out again
 _SAMPLE = 4096  # elements, among which the different ones are counted
 
 
-def feeds(case: Case) -> dict[int | str, Array]:
-    return {**dict(enumerate(case.inputs)), **case.weights}  # type: ignore[dict-item]
-
-
 def program_of(case: Case) -> Program:
-    arrays = feeds(case)
-    shapes = tuple((key, x.shape) for key, x in arrays.items())
-    if case.reference is None:
-        return _built_in(case.layer, tuple(case.params.items()), shapes, case.dtype)
-    leaves, dtypes = {k: leaf(k, shape) for k, shape in shapes}, [x.dtype for x in arrays.values()]
-    own = custom.recorded(case.reference, case.params, leaves, dtypes, case.output_shapes)
-    if case.record.is_users:
-        return Program(tuple(own))
-    return Program(tuple(map(either, own, _recorded(case.layer, case.params, leaves, case.dtype))))
+    if case.reference is not None:
+        return case.recording.program
+    shapes = tuple((key, x.shape) for key, x in case.feeds.items())
+    return _built_in(case.layer, tuple(case.params.items()), shapes, case.dtype)
 
 
 @lru_cache(maxsize=256)
 def _built_in(layer: str, params: Any, shapes: Sequence[tuple[Any, Shape]], dtype: str) -> Program:
     leaves = {key: leaf(key, shape) for key, shape in shapes}
-    return Program(_recorded(layer, Params(dict(params)), leaves, dtype))
-
-
-def _recorded(layer: str, p: Params, leaves: Mapping[Any, Node], dtype: str) -> tuple[Node, ...]:
-    record = registry.record(layer)
-    inputs = [x for key, x in leaves.items() if isinstance(key, int)]
-    weights = {key: x for key, x in leaves.items() if isinstance(key, str)}
-    result = record.reference(p, *inputs, **weights, **({"dtype": dtype} if record.typed else {}))
-    return (result,) if isinstance(result, Node) else tuple(result)
+    return Program(registry.record(layer).outputs(Params(dict(params)), leaves, dtype))
 
 
 def node_values(case: Case, emulating: Precision | None = None) -> tuple[Program, Values]:
     program = program_of(case)
     compute = emulation(program, emulating) if emulating else value_of
-    return program, evaluate(program.live, feeds(case), compute)
+    return program, evaluate(program.live, case.feeds, compute)
 
 
 def values(case: Case, emulating: Precision | None = None) -> list[Array]:
@@ -98,7 +80,7 @@ class Oracle:
 
     @cached_property
     def values(self) -> Values:
-        return evaluate(self.program.nodes, feeds(self.case))
+        return evaluate(self.program.nodes, self.case.feeds)
 
     @cached_property
     def expected(self) -> Array:
@@ -137,7 +119,7 @@ class Oracle:
         dtypes: dict[Any, str] = dict(enumerate(each.dtype for each in self.placement.inputs))
         dtypes |= weight_formats(self.case, self.placement)
         inputs = {}
-        for key, x in feeds(self.case).items():
+        for key, x in self.case.feeds.items():
             format, doubt = FORMATS.get(dtypes[key]), self.input_doubts.get(key)
             is_plain = bool(format and doubt is None and format.holds_plainly(x))
             inputs[key] = Tensor(format, doubt, is_plain)

@@ -10,7 +10,6 @@ from workbench.programs.errors import Level, Model
 from workbench.programs.graph import is_sum
 from workbench.reports.report import Finding
 from workbench.testcases.literals import literal
-from workbench.testcases.oracle import feeds
 from workbench.verdict.observation import Observation, admits
 from workbench.verdict.rule import Arithmetic
 
@@ -42,7 +41,7 @@ def cautions(precision: Precision, seen: Observation, is_declared: bool) -> Iter
     if not is_declared or (seen.is_within(precision, Level.USUAL) and np.isfinite(limit).all()):
         return
     differs = np.isinf(limit) & (error > seen.budget(precision))
-    has_special = not all(np.isfinite(x).all() for x in feeds(oracle.case).values())
+    has_special = not all(np.isfinite(x).all() for x in oracle.case.feeds.values())
     undefined = differs & (has_special | np.isnan(oracle.expected))
     if undefined.any():
         yield Finding(

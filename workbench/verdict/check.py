@@ -6,17 +6,21 @@ from typing import Any
 
 from workbench.backends.base import Result
 from workbench.backends.choose import backend as choose
-from workbench.errors import Crashed, KernelError, Unsupported, one_of
+from workbench.errors import Crashed, KernelError, Raised, Unsupported, one_of
 from workbench.numerics.arrays import Array
 from workbench.options import parse_options
 from workbench.reports.report import Finding, Report
 from workbench.tensors.buffer import NAN_FILL, PLAIN_FILL
 from workbench.testcases.case import Case, checked_case
+from workbench.testcases.function_case import FunctionCase
 from workbench.verdict.memory import Guarded, second_run, surely_unwritten
 from workbench.verdict.oclgrind import simulated
 from workbench.verdict.rules import rule_settings, shape_finding
 from workbench.verdict.starvation import failed_allocations
 from workbench.verdict.trial import Trial
+from workbench.verdict.variants import Variants
+
+OWN_SIZES = "own sizes"  # a setting for `shrink`, which chooses the sizes itself
 
 
 def run(case: Case, backend: Any = "numba", **options: Any) -> tuple[Array, ...]:
@@ -28,7 +32,12 @@ def run(case: Case, backend: Any = "numba", **options: Any) -> tuple[Array, ...]
             raise Unsupported(result.ignored)
     except (Unsupported, Crashed) as error:
         raise KernelError(_labelled(_not_run(error), trial, {})) from None
-    finding = shape_finding(case.output_shapes, [y.shape for y in result.outputs])
+    shapes = trial.answered(result.outputs, result.types).case.output_shapes
+    result = replace(
+        result,
+        outputs=result.outputs[: len(result.outputs) - len(case.output_shapes) + len(shapes)],
+    )
+    finding = shape_finding(shapes, [y.shape for y in result.outputs])
     findings = [finding] if finding else _damage(result)
     if findings:
         report = Report(verdict="fail", findings=tuple(findings), ran=result.ran, log=result.log)
@@ -65,12 +74,31 @@ def check_settings(
 def checked(trial: Trial, settings: dict[str, Any]) -> Report:
     try:
         report = _examined(trial, settings)
+        adds = settings.keys().isdisjoint(("probe", "rule", OWN_SIZES))
+        if adds and isinstance(trial.unrounded, FunctionCase) and trial.backend:
+            examine = partial(_variant, trial, report)
+            report = Variants(trial.unrounded, examine, trial.backend.takes_views()).extended(
+                report
+            )
     except (Unsupported, Crashed) as error:
         report = _not_run(error)
     if report.failed and trial.backend:
         advice = trial.backend.advice(trial.placement, partial(_passes, trial))
         report = replace(report, notes=(*report.notes, *advice))
     return _labelled(report, trial, settings)
+
+
+def _variant(trial: Trial, own: Report, case: FunctionCase, probe: bool) -> Report | None:
+    """None if the kernel refuses it."""
+    other = Trial(case, trial.options, trial.backend, worker=trial.worker)
+    try:
+        if own.arithmetic and not own.failed:  # a small case has too few errors to name it again
+            other.declared = own.arithmetic
+        return _examined(other, {"is_added": True, "probe": probe})
+    except (Raised, Unsupported):
+        return None
+    except Crashed as error:
+        return _not_run(error)
 
 
 def _passes(trial: Trial, **changes: Any) -> bool:
@@ -94,6 +122,9 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
     if trial.case.reference:
         _ = trial.oracle.expected  # so that a mistake in it is not blamed on the kernel
     result = trial.run(fill=NAN_FILL if memory else PLAIN_FILL)
+    trial, count = trial.answered(result.outputs, result.types), len(result.outputs)
+    if result.types and len(trial.case.output_shapes) < len(trial.original.output_shapes) == count:
+        result = trial.run(fill=NAN_FILL if memory else PLAIN_FILL)
     guarded, notes = Guarded(surely_unwritten(result), _damage(result)), []
     if "rule" not in settings and trial.case.output_shapes == tuple(
         y.shape for y in result.outputs
@@ -136,5 +167,6 @@ def _not_run(error: Exception) -> Report:
 
 def _labelled(report: Report, trial: Trial, settings: dict[str, Any]) -> Report:
     other = report.counterexample and replace(report.counterexample, options=trial.options)
-    how: dict[str, Any] = {"options": trial.options, "backend": trial.backend, "settings": settings}
+    how: dict[str, Any] = {"options": trial.options, "backend": trial.backend}
+    how["settings"] = {name: value for name, value in settings.items() if name != OWN_SIZES}
     return replace(report, **how, case=trial.original, counterexample=other)

@@ -30,6 +30,7 @@ class Decision:
     run: Callable[[Case], tuple[Array, ...]] | None = None
     unwritten: tuple[Array, ...] = ()
     memory: Sequence[Finding] = ()
+    is_added: bool = False  # the case itself is one that the check made up, so it gets only probes
     doubtful: list[Observation] = field(default_factory=list)  # what `declared` does not explain
     search: Search | None = None
 
@@ -40,6 +41,7 @@ class Decision:
             is_undeclared = arithmetic and arithmetic.precision != self.declared
             is_too_much = (
                 is_undeclared
+                and not self.is_added
                 and self.own in self.doubtful
                 and self.own.is_gross_beyond(self.declared)
             )
@@ -64,7 +66,7 @@ class Decision:
             if arithmetic is None or not adds or self.run is None:
                 return arithmetic
             self.search = Search(self.own.oracle, arithmetic.precision, self.run)
-            added = self.search.observations()
+            added = self.search.probes() if self.is_added else self.search.observations()
             against = next((seen for seen in added if not arithmetic.explains(seen)), None)
             if against is None:
                 return arithmetic
@@ -73,6 +75,8 @@ class Decision:
         precision, search, findings = arithmetic.precision, self.search, []
         if self.doubtful:
             findings.append(self._weaker(arithmetic))
+        if self.is_added:
+            return Report(verdict="warn" if findings else "pass", findings=tuple(findings))
         findings += cautions(precision, self.own, self.own not in self.doubtful)
         if (search is None or search.is_blind) and (blind := blindness(precision, self.own)):
             findings.append(blind)
@@ -107,7 +111,8 @@ class Decision:
             case = case.holding(
                 [x * x.dtype.type(factor) if is_float(x) else x for x in case.inputs], case.weights
             )
-            if self.search.observed(self.search.oracle(case), "").is_explained_by(self.declared):
+            oracle = self.search.oracle(case)
+            if self.search.observed(oracle, "").is_explained_by(self.declared):
                 return f" It starts between inputs of {size * factor:.3g} and {size:.3g}."
             size *= factor
         return ""

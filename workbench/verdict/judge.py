@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.user.direct_call import as_output
 from workbench.backends.user.function import as_outputs
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.files.text_dump import Printed, as_printed
-from workbench.numerics.arrays import Array
+from workbench.numerics.arrays import Array, type_name
 from workbench.numerics.formats import BFLOAT16, FLOAT16, FORMATS
 from workbench.numerics.precision import Precision
 from workbench.options import parse_options
+from workbench.references.trees import leaves
 from workbench.reports.report import Finding, Report
 from workbench.testcases.case import Case, checked_case
+from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.oracle import Oracle
 from workbench.verdict.rules import rule_settings
 from workbench.verdict.trial import Trial
@@ -32,9 +35,14 @@ def judge(
     **options: Any,
 ) -> Report:
     """The verdict on outputs (an array or a tuple) that were computed elsewhere."""
-    actual = as_outputs(outputs, len(checked_case(case).output_shapes))
+    trial = Trial(checked_case(case), parse_options(options), None)
+    if isinstance(case, FunctionCase):
+        given = [y for y in leaves(outputs) if y is not None]
+        actual = tuple(map(as_output, given))
+        trial = trial.answered(actual, [type_name(getattr(y, "dtype", "")) for y in given])
+    else:
+        actual = as_outputs(outputs, len(case.output_shapes))
     printed = list(map(as_printed, actual))
-    trial = Trial(case, parse_options(options), None)
     settings = rule_settings(rule, epsilon)
     try:
         if any(printed) and tuple(y.shape for y in actual) == case.output_shapes:

@@ -10,6 +10,7 @@ from workbench.numerics.arrays import Array, error_of, index_text
 from workbench.programs.errors import Level
 from workbench.reports.report import Finding
 from workbench.tensors.buffer import NAN_FILL, NUMBER_FILL, Fill
+from workbench.testcases.function_case import FunctionCase
 from workbench.verdict.trial import Trial
 
 _REPEATS = 3  # on each fill, to tell a race from a stale read
@@ -78,9 +79,10 @@ def difference(trial: Trial, a: Result, b: Result, unwritten: tuple[Array, ...])
             differs &= ~unwritten[i]
         if differs.any():
             flat = int(differs.argmax())
+            place = index_text(flat, differs.shape, trial.case.axis_names(differs.shape))
             return (
                 f"{differs.sum():,} of {differs.size:,} elements differ by more than rounding, first"
-                f" at {index_text(flat, differs.shape)}: {one.flat[flat]:.6g} and {other.flat[flat]:.6g}"
+                f" at {place}: {one.flat[flat]:.6g} and {other.flat[flat]:.6g}"
             )
     return None
 
@@ -89,7 +91,8 @@ def _cause(
     trial: Trial, runs: dict[Fill, Result], unwritten: tuple[Array, ...], how: str
 ) -> Finding:
     assert trial.backend is not None
-    is_repeatable = trial.backend.guarded and not any(
+    is_filled = trial.backend.guarded or isinstance(trial.case, FunctionCase)
+    is_repeatable = is_filled and not any(
         difference(trial, before, trial.run(fill=fill), unwritten)
         for _ in range(_REPEATS)
         for fill, before in runs.items()

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from workbench.numerics.arrays import Array, Shape, is_float
+from workbench.numerics.arrays import Array, Shape
 from workbench.programs.graph import Node, Program, as_matrices, spread_terms, term_shape
 from workbench.programs.primitives import ANNOTATIONS, Input, Move, Multiply, Products, Reduce
 from workbench.testcases.case import Case
-from workbench.testcases.oracle import feeds
 from workbench.verdict.recipes import only_added
 
+_DEEPEST = 12  # operations
 # By what the terms go through: the value of an absent one, and those that a present one may have.
 _VALUES = {
     "max": (-128, (-4,)),
@@ -62,7 +62,7 @@ class Probes:
 
     def case(self, base: Case, terms: Array, width: int, variant: int) -> Case:
         """More than `width` terms are dealt to the rows. An odd variant negates the one before it."""
-        rng, source, arrays = np.random.default_rng(variant // 2), self.source, feeds(base)
+        rng, source, arrays = np.random.default_rng(variant // 2), self.source, base.feeds
         width, (absent, present) = min(width, len(terms)), _VALUES[self.kind]
         places = np.full(self.count + 1, -1)
         places[terms] = np.arange(len(terms))
@@ -77,21 +77,21 @@ class Probes:
             values = rng.choice(present, (64, width))[source.rows % 64, pair] * (1 - 2 * side)
         arrays |= {key: np.zeros_like(arrays[key]) for key in self.offsets}
         if isinstance(source.key, int):
-            values = base.record.domain(base.params, source.key).fit(values)
+            values = base.domain(source.key).fit(values)
         is_present = hand == source.rows % -(-len(terms) // width)
         arrays[source.key] = np.where(is_present, values, absent)
         if self.partner is not None:
             arrays[self.partner] = rng.choice((-1, 1), arrays[self.partner].shape)
         if self.bias is not None and places[self.count - 1] >= 0:
             arrays[self.bias] = _distinct(rng, arrays[self.bias].shape) * unit
-        made = {key: x.astype(feeds(base)[key].dtype) for key, x in arrays.items()}
+        made = {key: x.astype(base.feeds[key].dtype) for key, x in arrays.items()}
         inputs = [made.pop(i) for i in range(len(base.inputs))]
         return base.holding(inputs, made)  # type: ignore[arg-type]
 
 
 def probes_of(node: Node, program: Program, case: Case) -> Probes | None:
     """None if the terms do not lead back to a float input."""
-    shape, arrays = term_shape(node), feeds(case)
+    shape = term_shape(node)
     terms = spread_terms(node, np.arange(math.prod(shape)))
     if isinstance(node.op, Reduce):
         rows = np.arange(node.size).reshape(node.shape)
@@ -101,20 +101,22 @@ def probes_of(node: Node, program: Program, case: Case) -> Probes | None:
         if node.op.function is as_matrices:
             found += _sources(node.operands[1], terms.reshape(-1, 1), np.zeros((), int))
         found = [source for source in found if set(source.through) <= {"products"}]
-    found = [source for source in found if is_float(arrays[source.key])]
+    found = [source for source in found if case.varies(source.key)]
     if not found:
         return None
     source = min(found, key=lambda each: len(each.through))
     keys = [_moved_input(x) for x in node.operands] if isinstance(node.op, Products) else []
+    keys = [key if key is not None and case.varies(key) else None for key in keys]
     partner = next((key for key in keys[:2] if key not in (None, source.key)), None)
     bias = keys[2] if len(keys) > 2 else None
-    return Probes(node, source, partner, bias, frozenset(only_added(program) - {source.key}))
+    offsets = filter(case.varies, only_added(program) - {source.key})
+    return Probes(node, source, partner, bias, frozenset(offsets))
 
 
 def _moved_input(node: Node) -> int | str | None:
     """The input that this is, once it has been moved and perhaps multiplied by a constant."""
-    if isinstance(node.op, Move | Multiply):
-        return _moved_input(node.operands[0])
+    while isinstance(node.op, Move | Multiply):
+        node = node.operands[0]
     return node.op.key if isinstance(node.op, Input) else None
 
 
@@ -122,7 +124,8 @@ def _sources(node: Node, terms: Array, rows: Array, *through: str) -> Iterator[_
     """`terms` and `rows` label elements of the node, or of something that it is broadcast to."""
     terms, rows = np.broadcast_arrays(terms, rows, np.broadcast_to(0, node.shape))[:2]
     corner = (0,) * (terms.ndim - len(node.shape)) + tuple(map(slice, node.shape))
-    if (terms != terms[corner]).any():  # it is shared by the terms, as a mean is
+    # It is shared by the terms, as a mean is; or too far from the sum to set them.
+    if (terms != terms[corner]).any() or len(through) > _DEEPEST:
         return
     rows = rows[corner] * (rows == rows[corner]).all()
     terms = terms[corner]
@@ -145,7 +148,7 @@ def _sources(node: Node, terms: Array, rows: Array, *through: str) -> Iterator[_
         case Reduce() | Products():
             pass
         case op:
-            for x in node.operands[: 1 if isinstance(op, ANNOTATIONS) else None]:
+            for x in dict.fromkeys(node.operands[: 1 if isinstance(op, ANNOTATIONS) else None]):
                 yield from _sources(x, terms, rows, *through, getattr(op, "name", "arithmetic"))
 
 

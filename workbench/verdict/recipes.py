@@ -9,6 +9,7 @@ from workbench.numerics.arrays import Array, is_float
 from workbench.programs.graph import Program
 from workbench.programs.primitives import Add, Input, Move
 from workbench.testcases.case import Case
+from workbench.testcases.data import GENERATORS
 from workbench.testcases.filling import aliased
 from workbench.testcases.oracle import program_of
 
@@ -18,6 +19,8 @@ Recipe = Callable[[Case], Case]
 
 def ordinary(case: Case) -> Case:
     """Nothing of the case's own data is kept, so what is worked out for it serves its like too."""
+    if case.reference:  # its program rests on its integers and its fixed data
+        return _inputs(lambda x, rng, i: GENERATORS["uniform"](rng, x.shape))(case)
     return case.replace(
         inputs=list(case.input_shapes), weights=None, data="uniform", seed=1, dtype=case.dtype
     )
@@ -47,8 +50,8 @@ def _inputs(change: Callable[[Array, Generator, int], Array]) -> Recipe:
     def recipe(case: Case) -> Case:
         rng, inputs = np.random.default_rng(2), list(case.inputs)
         for i, x in enumerate(inputs):
-            if is_float(x):
-                values = case.record.domain(case.params, i).fit(change(x.astype(float), rng, i))
+            if case.varies(i):
+                values = case.domain(i).fit(change(x.astype(float), rng, i))
                 inputs[i] = aliased(x.shape, values.astype(x.dtype), case.strides[i])
         return case.holding(inputs, case.weights)
 
@@ -72,23 +75,33 @@ def _levels(x: Array, rng: Generator, index: int) -> Array:
     return x + sum(np.ix_(*steps))
 
 
+def _spiked(end: int) -> Recipe:
+    """At that end of the last axis, where it outweighs the rest of its row."""
+
+    def change(x: Array, rng: Generator, index: int) -> Array:
+        x[..., end] = 4 + np.sqrt(x.shape[-1])
+        return x
+
+    return _inputs(change)
+
+
 def _masked(case: Case) -> Case:
     """The first row is hidden whole, and the next all but its end, as in an online softmax's first tile."""
     inputs = list(case.inputs)
     for i in (key for key in only_added(program_of(case)) if isinstance(key, int)):
-        if inputs[i].ndim > 1 and is_float(inputs[i]) and not case.strides[i]:
+        if inputs[i].ndim > 1 and case.varies(i) and not case.strides[i]:
             inputs[i] = inputs[i].copy()
             inputs[i][..., 0, :] = inputs[i][..., 1:2, :-1] = -np.inf
     return case.holding(inputs, case.weights)
 
 
 def _integers(case: Case) -> Case:
-    return case if all(map(is_float, case.inputs)) else case.replace(data="large")
+    return case if case.reference or all(map(is_float, case.inputs)) else case.replace(data="large")
 
 
 def _tiny_weights(case: Case) -> Case:
     weights = {
-        name: w * np.float32(2**-16) if is_float(w) else w for name, w in case.weights.items()
+        name: w * np.float32(2**-16) if case.varies(name) else w for name, w in case.weights.items()
     }
     return case.holding(case.inputs, weights)
 
@@ -103,6 +116,8 @@ RECIPES: dict[str, Recipe] = {
     "values from 0 to 2": _between(0, 2),
     "values from -5 to -3": _between(-5, -3),
     "mostly zeros": _inputs(_sparse),
+    "a spike at the end of each row": _spiked(-1),
+    "a spike at the start of each row": _spiked(0),
     "whole and half numbers": _inputs(lambda x, rng, i: np.rint(4 * x) / 2),
     "values from -200 to 200": _between(-200, 200),
     "values from 100 to 200": _between(100, 200),

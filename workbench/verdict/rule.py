@@ -13,7 +13,7 @@ from workbench.numerics.precision import WINOGRAD, Precision
 from workbench.options import Options
 from workbench.programs.errors import Level, Model
 from workbench.programs.mutants import suspects
-from workbench.programs.primitives import Function, Products
+from workbench.programs.primitives import Function
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import place
 from workbench.verdict import marks
@@ -45,7 +45,7 @@ class Arithmetic:
 def weaker_than(declared: Precision, oracle: Oracle) -> Iterator[Arithmetic]:
     """Those that could change this program's result, each one step away."""
     program, model = oracle.program, Model(declared, Level.WORST)
-    products = [node.op for node in program.sums if isinstance(node.op, Products)]
+    products = [node.op for node in program.sums if getattr(node.op, "has_factors", False)]
 
     def emulable(name: str, **changes: Any) -> Arithmetic:
         emulated = Precision(**changes)

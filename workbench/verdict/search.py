@@ -15,8 +15,10 @@ from workbench.numerics.arrays import Array
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
 from workbench.programs.graph import Node, term_shape
-from workbench.programs.mutants import ZEROS, Mutant, mutants, without
+from workbench.programs.mutant import Mutant
+from workbench.programs.mutants import ZEROS, mutants, without
 from workbench.programs.primitives import Products, Reduce
+from workbench.programs.values import holds
 from workbench.reports.report import Finding
 from workbench.testcases.case import Case
 from workbench.testcases.oracle import Oracle
@@ -88,10 +90,7 @@ class Search:
             for each in mutants(self.own.program)
             if each.applies(precision) and not self._shown_by_own(each)
         ]
-        for node in self._sums() if probes else ():
-            if not self._is_plain(node) and (plan := self._plan(node)):
-                self.shown.update(each for each in left if each.drops and each.node is node)
-                yield from self._probed(*plan)
+        yield from self.probes() if probes else ()
         # What no data shows with a margin may still show without one.
         for least in (margin, 1):
             for name in RECIPES:
@@ -107,6 +106,14 @@ class Search:
             each for each in left if not any(self._strength(n, each) for n in RECIPES)
         )
 
+    def probes(self) -> Iterator[Observation]:
+        for node in self._sums():
+            if not self._is_plain(node) and (plan := self._plan(node)):
+                self.shown.update(
+                    m for m in mutants(self.own.program) if m.drops and m.node is node
+                )
+                yield from (attempt.seen for attempt in self._narrowed(*plan))
+
     @property
     def is_blind(self) -> bool:
         """An output of zeros would pass all the added data."""
@@ -121,6 +128,8 @@ class Search:
         def make() -> Oracle | None:
             case = RECIPES[name](self._base)
             oracle = self.oracle(case)
+            if not holds(self.own.program, oracle.case.feeds):
+                return None
             pairs = zip(case.inputs, oracle.case.inputs, strict=True)
             fits = all(np.array_equal(np.isinf(a), np.isinf(b)) for a, b in pairs)
             return oracle if fits and not np.isnan(oracle.expected).any() else None
@@ -142,7 +151,8 @@ class Search:
         return self._recalled((name, mutant, self.precision), measure)
 
     def _sums(self) -> Iterator[Node]:
-        for node in reversed(self.own.program.live):
+        program = self.own.program
+        for node in reversed([] if program.guards else program.typical):
             if isinstance(node.op, Reduce | Products) and not getattr(node.op, "integer", False):
                 is_sum = getattr(node.op, "how", "sum") == "sum"
                 if math.prod(term_shape(node)) >= (_SHORTEST if is_sum else 2):
@@ -184,9 +194,6 @@ class Search:
         data = f"a probe of {probes.node.where}, whose data cannot round"
         seen = self.observed(self._probe(probes, terms, width, variant), data, is_probe=True)
         return _Attempt(terms, variant, seen, self.precision)
-
-    def _probed(self, probes: Probes, width: int) -> Iterator[Observation]:
-        return (attempt.seen for attempt in self._narrowed(probes, width))
 
     def _narrowed(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
         """Where a probe is not exact, its terms are halved, following the larger error.

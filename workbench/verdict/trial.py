@@ -10,16 +10,17 @@ import numpy as np
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.choose import execute
 from workbench.backends.process.worker import WORKER, Worker
+from workbench.errors import Raised
 from workbench.numerics.arrays import Array, relative_l2
 from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.reports.report import Finding, Report
 from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.placement import Placement
-from workbench.testcases import custom
 from workbench.testcases.case import Case
+from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.oracle import Oracle, flat, values
-from workbench.testcases.placement import place, quantized, rounded
+from workbench.testcases.placement import converted, form, place, rounded
 from workbench.verdict.decision import Decision
 from workbench.verdict.observation import Observation
 from workbench.verdict.rules import shape_finding, under_rule
@@ -42,14 +43,14 @@ class Trial:
     worker: Worker = field(default=WORKER, kw_only=True)
 
     def cached(self, key: Any, make: Callable[[], Cached]) -> Cached:
-        key = (self.options.declared.is_quantized, key)
+        key = (form(self.original, self.options), key)
         if key not in self.shared:
             self.shared[key] = make()
         return self.shared[key]
 
     @cached_property
     def unrounded(self) -> Case:
-        return self.cached("case", lambda: quantized(self.original, self.options))
+        return self.cached("case", lambda: converted(self.original, self.options))
 
     @cached_property
     def placement(self) -> Placement:
@@ -69,6 +70,18 @@ class Trial:
         precision = self.placement.precision
         return self.backend.declares(self.case, precision) if self.backend else precision
 
+    def answered(self, outputs: Sequence[Array], types: Sequence[str]) -> "Trial":
+        """A kernel that is called as its reference is has a say in what its outputs are."""
+        if not (types and isinstance(self.unrounded, FunctionCase)):
+            return self
+        case = self.unrounded.answered(outputs, types)
+        shared = self.cached((case.result_types, case.updates), dict[Any, Any])
+        trial = replace(self, shared=shared)
+        trial.unrounded = case
+        if "declared" in vars(self):
+            trial.declared = self.declared
+        return trial
+
     def run(self, case: Case | None = None, fill: Fill = PLAIN_FILL) -> Result:
         assert self.backend is not None
         return execute(
@@ -76,7 +89,12 @@ class Trial:
         )
 
     def _outputs(self, case: Case) -> tuple[Array, ...]:
-        result = self.run(case)
+        try:
+            result = self.run(case)
+        except Raised as error:
+            advice = "If it needs other values, give them a domain with wb.tensor."
+            hint = f" That was on added data. {advice}" * isinstance(case, FunctionCase)
+            raise Raised(error.cause + hint, error.log) from None
         if finding := shape_finding(case.output_shapes, [y.shape for y in result.outputs]):
             raise _Fault(finding)
         if result.damage:
@@ -97,15 +115,14 @@ class Trial:
         own = Observation(self.oracle, outputs)
         if "rule" in settings:
             return self._under_rule(own, settings)
-        # Nothing says what data a user's own reference is meant for.
-        run = self._outputs if probe and self.case.reference is None else None
+        run, is_added = self._outputs if probe else None, "is_added" in settings
         try:
-            report = Decision(own, self.declared, run, unwritten, memory).report()
+            report = Decision(own, self.declared, run, unwritten, memory, is_added).report()
         except _Fault as fault:
             (finding,) = fault.args
             finding = replace(finding, message=f"on added data, {finding.message}")
             report = Decision(own, self.declared, None, unwritten, [finding]).report()
-        notes = (custom.NOTE,) if self.case.reference else report.notes
+        notes = (*(self.case.recording.notes if self.case.reference else ()), *report.notes)
         return replace(report, input_rounding=self._input_rounding(), notes=notes)
 
     def _under_rule(self, own: Observation, settings: dict[str, Any]) -> Report:
@@ -122,11 +139,13 @@ class Trial:
     def _input_rounding(self) -> float:
         """What the rounding of inputs and weights cost, before the kernel did anything."""
         precision = self.placement.precision
-        if precision.format.bits > 16 and not precision.is_quantized:
+        is_as_given = isinstance(self.case, FunctionCase) and not form(self.original, self.options)
+        if is_as_given or (precision.format.bits > 16 and not precision.is_quantized):
             return 0.0
 
         def measure() -> float:
             exact = self.cached("exact", lambda: flat(values(self.original)))
+            exact = exact[: self.oracle.expected.size]  # less any updates that the kernel leaves
             finite = np.isfinite(exact)
             return relative_l2(exact[finite], self.oracle.expected[finite])
 

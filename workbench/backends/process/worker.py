@@ -26,6 +26,7 @@ from workbench.backends.process import keeper
 from workbench.errors import (
     Crashed,
     OutOfMemory,
+    Raised,
     Unsupported,
     WorkbenchError,
     is_out_of_memory,
@@ -96,7 +97,7 @@ def guarded_call(function: Callable[..., Outcome], *arguments: Any) -> Outcome:
 def _raised(error: BaseException) -> Exception:
     if is_out_of_memory(error) and memory_limit():  # then a correct kernel runs out too
         return out_of_memory(error)
-    return Crashed(f"The kernel raised {type(error).__name__}: {error}", _foreign_frames(error))
+    return Raised(f"The kernel raised {type(error).__name__}: {error}", _foreign_frames(error))
 
 
 def _foreign_frames(error: BaseException) -> str:
@@ -153,7 +154,7 @@ class Worker:
                 log = self._printed() + error.log
                 if error.bad_address:  # a GPU's driver does nothing more for this process
                     self.stop()
-                raise Crashed(error.cause, log, error.bad_address)
+                raise type(error)(error.cause, log, error.bad_address)
             if error is not None:
                 raise error
             return outcome, self._printed()

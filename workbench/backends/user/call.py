@@ -116,7 +116,7 @@ def built_in_launches(job: Job, name: str, weights: Any) -> tuple[Run, Call, str
     """The layer's own launches, and which built-in kernel the user's one stands in for."""
     run = Run(job)
     call = Call(run, weights)
-    if job.case.layer in launch_functions():
+    if job.case.layer in launch_functions() and not job.case.record.is_users:
         plan(run)
         used = [launch.kernel for launch in run.launches]
         if name in _built_in_names() and name not in used:

@@ -2,26 +2,49 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from workbench.backends.base import Backend, Job, Result, variable_name
+from workbench.backends.process.parcel import Parcel
 from workbench.backends.process.worker import running
+from workbench.backends.user.direct_call import called
 from workbench.errors import Crashed, WorkbenchError
 from workbench.numerics.arrays import Array, as_array
 from workbench.tensors.layout import widened
+from workbench.testcases.function_case import FunctionCase
 
 
 @dataclass(frozen=True, kw_only=True)
 class Function(Backend):
-    """`function(case, options)` gets inputs and weights rounded to storage, and gives arrays."""
+    """For a layer, `function(case, options)` gets inputs and weights rounded to storage."""
 
     function: Callable[..., Any]
+    contiguous: bool = False  # it needs such input
+
+    def takes_views(self) -> bool:
+        return not self.contiguous
+
+    def prepared(self, job: Job) -> tuple[Backend, Job]:
+        """One that cannot travel, such as a Triton kernel from a notebook, runs in this process."""
+        if not (self.isolate and isinstance(job.case, FunctionCase)):
+            return self, job
+        bare = replace(job, case=replace(job.case, reference=None, given={}))
+        parcel = Parcel.of(self.function, job.case.arguments, self.timeout)
+        return (
+            (replace(self, function=parcel), bare)
+            if parcel
+            else (replace(self, isolate=False), job)
+        )
 
     def execute(self, job: Job) -> Result:
         ran, case = self.ran(job), job.case
+        if isinstance(case, FunctionCase):
+            kernel = self.function.opened() if isinstance(self.function, Parcel) else self.function
+            devices = ", ".join(dict.fromkeys(spec.device for spec in case.specs))
+            return called(kernel, job, replace(ran, device=devices), self.timeout)
         lent = case.holding(
             [x.copy() for x in case.inputs], {k: w.copy() for k, w in case.weights.items()}
         )

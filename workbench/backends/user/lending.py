@@ -1,0 +1,65 @@
+"""The tensors that a user's function gets: of its own library, type, device and strides."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import Unsupported
+from workbench.numerics.arrays import Array, as_array
+from workbench.tensors.buffer import GUARD
+from workbench.testcases.spec import Spec, contiguous_strides, is_torch
+
+_ALIGNMENT = 64
+
+
+class Loan:
+    """One tensor, in memory that is otherwise filled with `pattern`, with a guard band after it."""
+
+    def __init__(self, spec: Spec, values: Array | None, pattern: int, library: str) -> None:
+        self.spec, self._dtype = spec, np.dtype(spec.dtype)
+        self._strides = spec.strides or contiguous_strides(spec.shape)
+        reaches = [(n - 1) * step for n, step in zip(spec.shape, self._strides, strict=True)]
+        self._offset = spec.offset - sum(each for each in reaches if each < 0)
+        length = (spec.offset + sum(map(abs, reaches)) + 1) * self._dtype.itemsize
+        length += GUARD - length % 8
+        room = np.full((length + _ALIGNMENT) // 2, pattern, np.uint16).view(np.uint8)
+        start = -room.ctypes.data % _ALIGNMENT
+        self._memory: Any = room[start : start + length]
+        if values is not None:
+            self._view(self._memory)[...] = values.reshape(spec.shape)
+        self._before = self._memory.copy()
+        self.tensor = self._on_device() if library == "torch" else self._view(self._memory)
+
+    def _view(self, memory: Array, dtype: Any = None) -> Array:
+        size = self._dtype.itemsize
+        strides = [step * size for step in self._strides]
+        return np.ndarray(
+            self.spec.shape, dtype or self._dtype, memory.data, self._offset * size, strides
+        )
+
+    def _on_device(self) -> Any:
+        import torch
+
+        try:
+            self._memory = torch.from_numpy(self._memory).to(self.spec.device, copy=True)
+        except (RuntimeError, AssertionError) as error:
+            raise Unsupported(
+                f"PyTorch cannot use the device {self.spec.device}: {error}"
+            ) from None
+        typed = self._memory.view(getattr(torch, self.spec.dtype))
+        view = typed.as_strided(self.spec.shape, self._strides, self._offset)
+        return view.detach().requires_grad_(self.spec.requires_grad)
+
+    def is_under(self, result: Any) -> bool:
+        """The result is this tensor, or a view of it."""
+        if is_torch(result) and is_torch(self.tensor):
+            return result.untyped_storage().data_ptr() == self._memory.data_ptr()
+        return isinstance(result, np.ndarray) and np.may_share_memory(result, self.tensor)
+
+    def returned(self) -> tuple[Array, Array, bool]:
+        """Its values now, which of them are as they were, and whether anything around them changed."""
+        now, bits = np.array(as_array("memory", self._memory)), f"u{self._dtype.itemsize}"
+        values = self._view(now).copy()
+        is_same = np.asarray(self._view(now, bits) == self._view(self._before, bits))
+        self._view(now, bits)[...] = self._view(self._before, bits)
+        return values, is_same, not np.array_equal(now, self._before)

@@ -1,0 +1,139 @@
+"""Slips in index arithmetic: which elements a mask hides, and which head a query reads."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from workbench.numerics.arrays import Array
+from workbench.programs.graph import Node, Program
+from workbench.programs.mutant import Mutant
+from workbench.programs.primitives import Add, Constant, Function, Move, Multiply, Products
+from workbench.programs.values import Values
+
+_HIDES = -1e4  # the least that is added to a score to hide it
+_HEAD_MAPS: dict[str, Callable[[Array, int, int], Array]] = {
+    "h // {group}": lambda h, heads, group: h // group,
+    "h % {heads}": lambda h, heads, group: h % heads,
+    "h // {heads}": lambda h, heads, group: h // heads % heads,
+    "h % {group}": lambda h, heads, group: h % group % heads,
+    "0": lambda h, heads, group: 0 * h,
+}
+
+
+def _mask_of(node: Node) -> tuple[Node, float, float] | None:
+    """The constant by which the node hides elements, and its values where it keeps and hides them."""
+    for i, mask in enumerate(node.operands):
+        if not isinstance(mask.op, Constant) or mask.size < 3:
+            continue
+        low, high = mask.op.value.min(), mask.op.value.max()
+        if low == high or not ((mask.op.value == low) | (mask.op.value == high)).all():
+            continue
+        match node.op:
+            case Function("select") if i == 0:
+                hides_if_true = isinstance(node.operands[1].op, Constant)
+                return (mask, low, high) if hides_if_true else (mask, high, low)
+            case Add(1) if low <= _HIDES and high == 0:
+                return mask, high, low
+            case Multiply() if (low, high) == (0, 1):
+                return mask, high, low
+    return None
+
+
+def _shifted(kept: Array, step: int) -> Array:
+    """Along the last axis. A causal or windowed mask goes on along its diagonals."""
+    rows, columns = (1, *kept.shape)[-2:]
+    if rows > 1 and (kept[..., 1:, 1:] == kept[..., :-1, :-1]).all():
+        line = np.concatenate([kept[..., :0:-1, 0], kept[..., 0, :]], -1)
+        places = np.arange(columns) - np.arange(rows)[:, None] + rows - 1
+        return line.take(places - step, -1, mode="clip")
+    return kept.take(np.arange(columns) - step, -1, mode="clip")
+
+
+def _variants(node: Node, make: Callable[[Array], dict[str, Array]]) -> Iterator[Mutant]:
+    if not (found := _mask_of(node)):
+        return
+    mask, keeps, hides = found
+    kept = mask.op.value == keeps
+    for how, other in make(kept).items():
+        if (other != kept).any():
+            change = partial(_given, np.where(other, keeps, hides))
+            yield Mutant(mask, "term", f"the mask at {node.where} {how}", change, "Check its test.")
+
+
+def _given(value: Array, values: Values) -> Array:
+    return value
+
+
+def moved_masks(node: Node) -> Iterator[Mutant]:
+    def make(kept: Array) -> dict[str, Array]:
+        right, left = _shifted(kept, 1), _shifted(kept, -1)
+        return {
+            "lets one element too many through at its end": kept | right,
+            "hides one element too many at its end": kept & left,
+            "lets one element too many through at its start": kept | left,
+            "hides one element too many at its start": kept & right,
+            "is missing": np.ones_like(kept),
+        }
+
+    return _variants(node, make)
+
+
+def other_corners(node: Node) -> Iterator[Mutant]:
+    """With fewer queries than keys, a causal mask may start from the first key or end at the last."""
+
+    def make(kept: Array) -> dict[str, Array]:
+        rows, columns = (kept.shape[-1], *kept.shape)[-2:]
+        return {
+            "is aligned to the top left, where the reference's is to the bottom right": _shifted(
+                kept, rows - columns
+            ),
+            "is aligned to the bottom right, where the reference's is to the top left": _shifted(
+                kept, columns - rows
+            ),
+        }
+
+    return _variants(node, make)
+
+
+def _repeat_of(node: Node) -> tuple[int, int, str] | None:
+    """If it repeats the heads of its operand: how many there are, how often, and by which map."""
+    if not isinstance(node.op, Move) or len(node.operands) > 1:
+        return None
+    source = node.operands[0]
+    group, rest = divmod(node.size, source.size)
+    if rest or group < 2 or len(source.shape) < 3:
+        return None
+    labels = np.arange(source.size).reshape(source.shape)
+    moved, inner = node.op.rearrange(labels).ravel(), math.prod(source.shape[-2:])
+    heads = next((n for n in source.shape[-3::-1] if n > 1), 1)
+    for name in list(_HEAD_MAPS)[:2] if heads > 1 else ():
+        picks = _HEAD_MAPS[name](np.arange(heads * group), heads, group)
+        if np.array_equal(moved, labels.reshape(-1, heads, inner)[:, picks].ravel()):
+            return heads, group, name
+    return None
+
+
+def _remapped(node: Node, heads: int, picks: Array, values: Values) -> Array:
+    source = values[node.operands[0]]
+    return source.reshape(-1, heads, math.prod(source.shape[-2:]))[:, picks].reshape(node.shape)
+
+
+def other_heads(program: Program) -> Iterator[Mutant]:
+    """For grouped-query attention. Keys and values go wrong together."""
+    repeats: dict[tuple[int, int, str], list[Node]] = {}
+    for node in program.typical if any(isinstance(n.op, Products) for n in program.live) else ():
+        if repeat := _repeat_of(node):
+            repeats.setdefault(repeat, []).append(node)
+    for (heads, group, right), nodes in repeats.items():
+        for wrong in (name for name in _HEAD_MAPS if name != right):
+            picks = _HEAD_MAPS[wrong](np.arange(heads * group), heads, group)
+            ours, theirs = (each.format(heads=heads, group=group) for each in (wrong, right))
+            slip = f"head h reads the shared head {ours}, where {nodes[0].where} gives it {theirs}"
+            first, *others = (
+                Mutant(node, "broadcast", slip, partial(_remapped, node, heads, picks))
+                for node in nodes
+            )
+            yield replace(first, advice="Check the head mapping.", also=tuple(others))

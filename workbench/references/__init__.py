@@ -1,0 +1,1 @@
+"""From a user's numpy or PyTorch function to a program."""

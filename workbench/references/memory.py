@@ -1,0 +1,93 @@
+"""Which node each element of a traced array holds. Views and updates in place then need no rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from workbench.numerics.arrays import Array, Shape
+from workbench.programs.graph import Node
+from workbench.programs.primitives import Constant, Move
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an array lies in an allocation of `size` elements."""
+
+    allocation: int
+    size: int
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    def of(self, flat: Array) -> Array:
+        steps = [step * flat.itemsize for step in self.strides]
+        return np.ndarray(self.shape, flat.dtype, flat.data, self.offset * flat.itemsize, steps)
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    shape: Shape
+
+    def __call__(self, array: Array) -> Array:
+        return np.broadcast_to(array, self.shape)
+
+
+def broadcast(node: Node, shape: Shape) -> Node:
+    return node if node.shape == shape else Node(Move(Broadcast(shape)), (compact(node),), shape)
+
+
+def compact(node: Node) -> Node:
+    """Without the copies that an operation on each element would make anyway."""
+    return node.operands[0] if isinstance(getattr(node.op, "rearrange", 0), Broadcast) else node
+
+
+def numbered(nodes: Sequence[Node]) -> list[Array]:
+    """A label for each element, counting on from one node to the next."""
+    starts = np.cumsum([0, *(node.size for node in nodes)])
+    return [np.arange(n.size).reshape(n.shape) + at for n, at in zip(nodes, starts, strict=False)]
+
+
+def gathered(nodes: Sequence[Node], labels: Array) -> Node:
+    """The elements that have these labels."""
+    shape, labels = labels.shape, np.array(labels, np.intp)
+    if len(nodes) > 1:
+        sizes = np.array([node.size for node in nodes])
+        owners = np.searchsorted(np.cumsum(sizes), labels, "right")
+        is_used = np.bincount(owners.ravel(), minlength=len(nodes)) > 0
+        labels = np.asarray(labels - np.cumsum(sizes * ~is_used)[owners])
+        nodes = [node for node, used in zip(nodes, is_used, strict=True) if used]
+    if len(nodes) == 1 and np.array_equal(labels.ravel(), np.arange(nodes[0].size)):
+        if nodes[0].shape == shape:
+            return nodes[0]
+        op = Move(lambda array: array.reshape(shape))
+    elif len(nodes) == 1:
+        op = Move(lambda array: np.asarray(array.take(labels)))
+    else:
+        op = Move(lambda *arrays: np.asarray(np.concatenate(arrays, axis=None).take(labels)))
+    sources = [compact(node).op for node in nodes]
+    if nodes and all(isinstance(each, Constant) for each in sources):
+        values = [np.broadcast_to(c.value, n.shape) for c, n in zip(sources, nodes, strict=True)]
+        return Node(replace(sources[0], value=op.rearrange(*values)), (), shape)
+    return Node(op, nodes, shape)
+
+
+class Allocation:
+    def __init__(self, size: int) -> None:
+        self._labels = np.zeros(size, np.intp)
+        self._pieces = [Node(Constant(np.zeros(())), (), ())]  # what nothing has written
+        self._count = 1
+        self._read: dict[Place, Node] = {}
+
+    def write(self, place: Place, node: Node) -> None:
+        place.of(self._labels)[...] = numbered([compact(node)])[0] + self._count
+        self._pieces.append(compact(node))
+        self._count += compact(node).size
+        self._read = {place: broadcast(node, place.shape)}
+
+    def read(self, place: Place) -> Node:
+        if place not in self._read:
+            once = tuple(slice(None if step else 1) for step in place.strides)
+            labels = place.of(self._labels)[(*once, ...)]
+            self._read[place] = broadcast(gathered(self._pieces, labels), place.shape)
+        return self._read[place]

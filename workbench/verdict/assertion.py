@@ -1,0 +1,52 @@
+"""One line in place of a test with a tolerance."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from workbench.backends.choose import backend
+from workbench.errors import require
+from workbench.reports.report import Report
+from workbench.testcases.function_case import function_case
+from workbench.testcases.signatures import accepts
+from workbench.verdict.check import check
+
+_OF_CHECK = ("precision", "probe")
+_OF_BACKEND = ("contiguous", "isolate", "timeout")
+
+
+class Mismatch(AssertionError):
+    """A kernel does not match its reference. `report` has the details."""
+
+    report: Report
+
+    def _render_traceback_(self) -> list[str]:
+        return str(self).splitlines()
+
+
+def assert_matches(
+    kernel: Any, reference: Callable[..., Any], /, *args: Any, **keywords: Any
+) -> Report:
+    """Raise AssertionError if `kernel(*args, **keywords)` differs from the reference by more than rounding.
+
+    Arguments are as for `case`. Unless the reference takes them itself, `precision` and `probe` go to
+    `check`, and `contiguous`, `isolate` and `timeout` to `backend`. A `warn` is a Python warning, or
+    with `strict=True` an error.
+    """
+    __tracebackhide__ = True
+    require(callable(reference), f"reference={reference!r} is not a function or a module.")
+
+    def taken(*names: str) -> dict[str, Any]:
+        return {n: keywords.pop(n) for n in names if n in keywords and not accepts(reference, n)}
+
+    strict, options = taken("strict").get("strict"), taken(*_OF_CHECK)
+    chosen = backend(kernel, **taken(*_OF_BACKEND))
+    report = check(function_case(reference, *args, **keywords), chosen, **options)
+    if report.verdict == "pass":
+        return report
+    if report.verdict == "warn" and not strict:
+        warnings.warn(str(report), stacklevel=3)
+        return report
+    error = Mismatch(str(report))
+    error.report = report
+    raise error
