@@ -1,12 +1,15 @@
 """Name the pattern. A wrong cause is worse than none, so only the likeliest signature is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
 from workbench.diagnosis import position, readings, values
 from workbench.diagnosis.evidence import Evidence
 from workbench.numerics.arrays import Array
+from workbench.programs.index_slips import other_strides
+from workbench.programs.mutant import Mutant
 from workbench.programs.mutants import mutants, suspects
 from workbench.reports.report import Finding
 
@@ -77,7 +80,9 @@ def diagnose(
 def _slip(evidence: Evidence, is_probe: bool = False) -> Finding | None:
     program = evidence.fitter.oracle.program
     is_large = max(node.size for node in program.live) > _LARGEST
-    tried = mutants(program) if is_large else suspects(program)
+    tried: Iterable[Mutant] = mutants(program) if is_large else suspects(program)
+    if evidence.case.record.is_users and not is_large:  # a layer's kernel has no strides to choose
+        tried = chain(tried, other_strides(program))
     # Most of a probe's terms are absent, so it would fit the loss of those too.
     fit = evidence.fitter.best(
         each for each in tried if each.kind and not (is_probe and each.drops)

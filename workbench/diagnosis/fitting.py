@@ -18,7 +18,6 @@ from workbench.testcases.oracle import Oracle
 _SHARE = 0.95  # of the elements must agree with a mutant
 _BETTER = 3  # times nearer to the mutant than to the reference
 _STEPS = 12
-_ALIKE = 100  # the factor by which an error that lives on rounding may differ from its mutant's
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,9 @@ class Fitter:
             both = wrong & self.bad
             if both.sum() >= max(wrong.sum() / 2, self.bad.sum() / 4, 1):
                 ours, its = np.median(error[both]), np.median(theirs[both])
-                if its / _ALIKE < ours < its * _ALIKE or (ours == np.inf and its > rms):
+                if its / mutant.within < ours < its * mutant.within or (
+                    ours == np.inf and its > rms
+                ):
                     return Fit(mutant, 1, 0)
         return None
 

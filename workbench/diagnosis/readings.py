@@ -127,6 +127,11 @@ def _misplaced(x: Array, layout: Layout, writes: bool) -> Readings:
             f"{verb} with no gap between channels, ignoring cstep",
             crossed(own, places(layout.pack, gaps=False)),
         )
+        if layout.pack == 1:  # a kernel that gets plain arrays can have it the other way round
+            yield (
+                f"{verb} with a gap between channels (cstep), where it has none",
+                crossed(plain, own),
+            )
     if x.ndim < 2:
         return
     others = {"NHWC": layout.channels, "NCHW": 1, **LANES}

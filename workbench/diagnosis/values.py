@@ -25,8 +25,8 @@ def unwritten(evidence: Evidence, bad: Array) -> Finding | None:
         mask, held = bad, "the layer's input"
     return Finding(
         "unwritten",
-        f"{mask.sum():,} of {mask.size:,} elements still hold {held}: no store reached them.{extent(evidence, mask)}"
-        " Check the work size and the loop bounds.",
+        f"{mask.sum():,} of {mask.size:,} elements still hold {held}: no store reached them."
+        f"{extent(evidence, mask)} Check the work size and the loop bounds.",
     )
 
 
@@ -35,7 +35,8 @@ def zeros(evidence: Evidence, bad: Array) -> Finding | None:
         return None
     return Finding(
         "unwritten",
-        f"all {bad.sum():,} bad elements are exactly zero, as if no store had reached them.{extent(evidence, bad)}",
+        f"all {bad.sum():,} bad elements are exactly zero, as if no store had reached them."
+        f"{extent(evidence, bad)}",
     )
 
 
@@ -82,7 +83,8 @@ def formula(evidence: Evidence, bad: Array) -> Finding | None:
     advice = (
         "Check the formula, and any clamp, for that range."
         if not breaks
-        else "An intermediate overflows there, as exp does in tanh, softplus or a softmax without its maximum."
+        else "An intermediate overflows there, as exp does in tanh, softplus or a softmax without"
+        " its maximum."
         if has_exp(evidence.fitter.oracle.program)
         else "An intermediate overflows there, or is divided by zero."
     )

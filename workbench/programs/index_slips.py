@@ -1,17 +1,27 @@
-"""Slips in index arithmetic: which elements a mask hides, and which head a query reads."""
+"""Slips in index arithmetic: masks, heads, strides, and sums that run past their end."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from workbench.numerics.arrays import Array
-from workbench.programs.graph import Node, Program
+from workbench.programs.graph import Node, Program, as_matrices
 from workbench.programs.mutant import Mutant
-from workbench.programs.primitives import Add, Constant, Function, Move, Multiply, Products
-from workbench.programs.values import Values
+from workbench.programs.primitives import (
+    ANNOTATIONS,
+    Add,
+    Constant,
+    Function,
+    Input,
+    Move,
+    Multiply,
+    Products,
+    Reduce,
+)
+from workbench.programs.values import Values, value_of
 
 _HIDES = -1e4  # the least that is added to a score to hide it
 _HEAD_MAPS: dict[str, Callable[[Array, int, int], Array]] = {
@@ -137,3 +147,59 @@ def other_heads(program: Program) -> Iterator[Mutant]:
                 for node in nodes
             )
             yield replace(first, advice="Check the head mapping.", also=tuple(others))
+
+
+def _next_rows(x: Array, count: int) -> Array:
+    """The first elements of the row after each one. Nothing is known of what follows the last."""
+    rows = x.reshape(-1, x.shape[-1])[1:, :count]
+    return np.concatenate([rows, np.zeros((1, count))]).reshape(*x.shape[:-1], count)
+
+
+def overruns(node: Node, counts: Iterable[int]) -> Iterator[Mutant]:
+    """A sum along rows whose last tile is not bounded."""
+    x = node.operands[0]
+    is_a_sum = isinstance(node.op, Reduce) and node.op.how == "sum"
+    if not (is_a_sum or getattr(node.op, "function", 0) is as_matrices):
+        return
+
+    def change(count: int, values: Values) -> Array:
+        more = [_next_rows(values[x], count)]
+        more += [_next_rows(values[b].mT, count).mT for b in node.operands[1:2]]
+        return values[node] + value_of(node, more)
+
+    for count in sorted(counts) if list(node.op.axes) == [len(x.shape) - 1] else ():
+        if 0 < count <= x.shape[-1]:
+            (name,) = node.op.axes.values()
+            slip = f"the sum at {node.where} runs {count} term(s) past the end of {name}, into the next row"
+            yield Mutant(node, "term", slip, partial(change, count), "Bound its last tile.")
+
+
+def _misread(x: Node, order: str, axis: int, like: int | None, values: Values) -> Array:
+    """From memory in this order, with the stride of another axis, or with none."""
+    memory = np.array(values[x], order=order)  # type: ignore[call-overload]
+    steps = [step // memory.itemsize for step in memory.strides]
+    steps[axis] = 0 if like is None else steps[like]
+    places = sum(np.ix_(*(np.arange(n) * step for n, step in zip(x.shape, steps, strict=True))))
+    return memory.ravel("K").take(places, mode="wrap")
+
+
+def other_strides(program: Program) -> Iterator[Mutant]:
+    """An input is read with a wrong stride: wherever it is used, or in one place."""
+    for x in (node for node in program.live if isinstance(node.op, Input) and len(node.shape) > 1):
+        uses = [n for n in program.typical if x in n.operands and not isinstance(n.op, ANNOTATIONS)]
+        names, long = x.op.axes, [axis for axis, n in enumerate(x.shape) if n > 1]
+        slips: list[tuple[str, int, int | None]] = [("C", axis, None) for axis in long]
+        slips += [(o, a, b) for o in "CF" for a in long for b in long if abs(a - b) == 1]
+        for order, axis, like in slips:
+            read = partial(_misread, x, order, axis, like)
+            how = "a stride of 0" if like is None else f"the stride of {names[like]}"
+            slip = f"{x.op.name} is read along {names[axis]} with {how}"
+            slip += ", as a transposed view" * (order == "F")
+            yield Mutant(x, "layout", slip, read, "Check its strides.")
+            for use in uses if len(uses) > 1 else ():
+                change = partial(_with_operand, use, x, read)
+                yield Mutant(use, "layout", f"at {use.where}, {slip}", change, "Check its strides.")
+
+
+def _with_operand(node: Node, x: Node, read: Callable[[Values], Array], values: Values) -> Array:
+    return value_of(node, [read(values) if each is x else values[each] for each in node.operands])

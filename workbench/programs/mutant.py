@@ -24,6 +24,7 @@ class Mutant:
     advice: str = ""
     says: Callable[[float], str] | None = None
     is_rough: bool = False  # it lives on rounding or overflow, so a kernel's error is only like it
+    within: float = 100  # the factor by which the two may then differ
     drops: bool = False  # it leaves out terms of its node
     applies: Callable[[Precision], bool] = lambda precision: True
     is_likely: Callable[[float], bool] = lambda amount: amount != 0  # may a fit end at this amount

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from workbench.numerics.arrays import Array
-from workbench.numerics.formats import FLOAT16, FLOAT32, Format
+from workbench.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from workbench.numerics.precision import Precision
 from workbench.programs.graph import Node, Program, is_sum, maximum_in, spread_terms, term_shape
-from workbench.programs.index_slips import moved_masks, other_corners, other_heads
+from workbench.programs.index_slips import moved_masks, other_corners, other_heads, overruns
 from workbench.programs.mutant import Mutant, ranged
 from workbench.programs.primitives import (
     Add,
@@ -63,6 +63,7 @@ def suspects(program: Program) -> Iterator[Mutant]:
                 counts = {1, 2, 3, *(length % tile for tile in _TILES)} & {*range(1, length)}
                 yield from (without(node, index >= length - count) for count in sorted(counts))
                 yield from (without(node, index == 0) for _ in range(length > 1 and len(shape) > 1))
+            yield from overruns(node, {-shape[-1] % tile for tile in _TILES} | {1})
         elif isinstance(node.op, Input):
             for axis in (axis for axis, length in enumerate(node.shape) if length > 1):
                 yield from (_shifted(node, axis, step) for step in (1, -1))
@@ -114,6 +115,8 @@ def _of(node: Node, program: Program) -> Iterator[Mutant]:
             advice = "A row in which every key is masked must give zeros." * has_exp(program)
             yield Mutant(node, "formula", slip, lambda v: v[first], advice, is_rough=True)
         case Function(name) if name not in ("select", "negative", "abs", "division"):
+            if name in ("sin", "cos") and first in program.wide and first.operands:
+                yield from (_in_16_bits(first, format) for format in (BFLOAT16, FLOAT16))
             for low, high in ((-8, 8), (-np.inf, _EXP_OVERFLOWS), (-_EXP_OVERFLOWS, np.inf)):
                 edge = f"beyond ±{high}" if low == -high else f"past {min(low, high, key=abs)}"
                 slip = f"{name} at {node.where} is wrong {edge}"
@@ -283,6 +286,18 @@ def _in_one_pass(node: Node, x: Node) -> Mutant:
         lambda v: np.maximum(v[node] - FLOAT32.ulp(v[x] ** 2), 0),
         "E[x²] − E[x]² cancels where the mean is large. Subtract the mean first.",
         is_rough=True,
+    )
+
+
+def _in_16_bits(angles: Node, format: Format) -> Mutant:
+    return Mutant(
+        angles,
+        "rounding",
+        f"the angles at {angles.where} are worked out in 16 bits, such as {format.name}",
+        lambda values: format.round(values[angles]).astype(float),
+        "Keep positions and angles in float32.",
+        is_rough=True,
+        within=4,
     )
 
 

@@ -198,15 +198,19 @@ class FunctionCase(Case):
         )
         coarsest = max(FORMATS.get(s.dtype, FORMATS["float32"]).epsilon for s in self.specs)
 
-        def chosen(said: str | None, given: str) -> str:
+        def chosen(said: str | None, given: str, y: Array) -> str:
+            usual = said or self.dtype
             if said not in (None, "float32") or given not in FORMATS:
-                return said or self.dtype
-            return (
-                given if is_quantised or FORMATS[given].epsilon <= coarsest else said or self.dtype
-            )
+                return usual
+            if FORMATS[given].epsilon < FORMATS[usual].epsilon:  # unless it was only widened
+                return usual if np.array_equal(FORMATS[usual].round(y), y, True) else given
+            return given if is_quantised or FORMATS[given].epsilon <= coarsest else usual
 
-        types = (*types, *[""] * len(self.casts))
-        return dataclasses.replace(case, result_types=tuple(map(chosen, self.casts, types)))
+        types = tuple(map(chosen, self.casts, types, outputs))
+        # With too few outputs, the verdict will be about their number.
+        return dataclasses.replace(
+            case, result_types=types * (len(types) >= len(case.output_shapes))
+        )
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
         return _is_allowed(self.given.get("such_that"), {**self.sizes, **sizes})

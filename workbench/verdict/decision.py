@@ -1,7 +1,8 @@
 """From what a kernel gave to a report: apply the rule, with more data where that is needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from workbench.verdict.rule import Arithmetic, is_declared, tightest
 from workbench.verdict.search import Search, would_fail
 
 _HALVINGS = 24
+_WITNESSES = 3
 
 
 @dataclass
@@ -128,6 +130,24 @@ class Decision:
         # The case's own data is the better witness, unless it shows only a weaker arithmetic.
         if self.own in self.doubtful and (seen.is_probe or self.own.is_gross):
             seen = self.own
+        report = self._witnessed(seen, evidence, arithmetic)
+        if seen is self.own or self.is_added or report.findings[0].kind != "mismatch":
+            return report
+        # The first data that shows a fault need not be the data that shows its cause.
+        others = (self._witnessed(each, evidence, arithmetic) for each in self._gross_ones())
+        return next(
+            (each for each in islice(others, _WITNESSES) if each.findings[0].kind != "mismatch"),
+            report,
+        )
+
+    def _gross_ones(self) -> Iterator[Observation]:
+        assert self.run is not None
+        added = Search(self.own.oracle, self.declared, self.run).observations(probes=False)
+        return (each for each in added if each.is_gross and not each.is_within(self.declared))
+
+    def _witnessed(
+        self, seen: Observation, evidence: list[Evidence], arithmetic: Arithmetic | None
+    ) -> Report:
         evidence = evidence if seen is self.own else seen.evidence(self.declared)
 
         def probing() -> tuple[Evidence | None, Finding | None]:
@@ -164,10 +184,7 @@ class Decision:
             return self.own
         if self.run is None or self.memory or seen.is_gross:
             return None
-        added = Search(seen.oracle, self.declared, self.run).observations(probes=False)
-        return next(
-            (each for each in added if each.is_gross and not each.is_within(self.declared)), None
-        )
+        return next(self._gross_ones(), None)
 
     def _summary(self, seen: Observation, evidence: list[Evidence]) -> str:
         start = f"On {seen.data}, " if seen.data else ""

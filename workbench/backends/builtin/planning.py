@@ -12,7 +12,7 @@ from workbench.errors import Unsupported
 
 def plan(run: Run) -> None:
     """Record the layer's built-in launches."""
-    if run.case.layer not in launch_functions():
+    if run.case.layer not in launch_functions() or run.case.record.is_users:
         raise Unsupported(f"there is no built-in kernel for {run.case.layer}")
     launch_functions()[run.case.layer](run)
 
