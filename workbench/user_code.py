@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 _INSTALLED = (
-    "<frozen ",
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),
     *site.getsitepackages(),

@@ -84,25 +84,32 @@ def guarded_call(function: Callable[..., Outcome], *arguments: Any) -> Outcome:
     except (Exception, SystemExit) as error:
         if is_out_of_memory(error):
             raise out_of_memory(error) from error
-        frames = traceback.extract_tb(error.__traceback__)
-        if any(is_users(frame.filename) for frame in frames):
+        frames = _foreign_frames(error)
+        # A package that we import, wherever it is installed; but not a kernel given as text.
+        is_import = frames and frames[0].name == "<module>" and os.path.exists(frames[0].filename)
+        if not is_import and any(is_users(frame.filename) for frame in frames):
             raise _raised(error) from error
         cause = f"{type(error).__name__}: {error}"
-        if isinstance(error, OSError | ImportError) or any(f.name == "<module>" for f in frames):
+        if is_import or isinstance(error, OSError | ImportError):
             raise Unsupported(f"the back end does not work on this machine: {cause}") from error
-        raise Crashed(f"The run could not be set up. {cause}", _foreign_frames(error)) from error
+        raise Crashed(f"The run could not be set up. {cause}", "".join(frames.format())) from error
 
 
 def _raised(error: BaseException) -> Exception:
     if is_out_of_memory(error) and memory_limit():  # then a correct kernel runs out too
         return out_of_memory(error)
-    return Crashed(f"The kernel raised {type(error).__name__}: {error}", _foreign_frames(error))
+    log = "".join(_foreign_frames(error).format())
+    return Crashed(f"The kernel raised {type(error).__name__}: {error}", log)
 
 
-def _foreign_frames(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    shown = [f for f in frames if not is_ours(f.filename) and f.filename != contextlib.__file__]
-    return "".join(traceback.format_list(shown))
+def _foreign_frames(error: BaseException) -> traceback.StackSummary:
+    return traceback.StackSummary.from_list(
+        each
+        for each in traceback.extract_tb(error.__traceback__)
+        if not (
+            is_ours(each.filename) or each.filename.startswith(("<frozen", contextlib.__file__))
+        )
+    )
 
 
 class Worker:
