@@ -11,10 +11,13 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import ListedColormap, Normalize, TwoSlopeNorm, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.text import Text
 from PIL import Image
 
+from workbench.entry import entry_point
 from workbench.numerics.arrays import Array, error_of, over
 from workbench.numerics.formats import FORMATS
+from workbench.views.lettering import fit, letter
 
 # Blue against orange, and these three, stay apart under the common kinds of colour blindness.
 SPECIAL_COLOURS = {"NaN": "#000000", "infinity": "#cc79a7", "unwritten": "#009e73"}
@@ -35,6 +38,19 @@ class Picture(Figure):
     def __init__(self, **keywords: Any) -> None:
         super().__init__(dpi=100, facecolor="white", **keywords)
         FigureCanvasAgg(self)
+
+    def draw(self, renderer: Any) -> None:
+        for label in self.findobj(Text):
+            letter(label)
+        for label in self.texts:
+            if label.get_horizontalalignment() == "left":
+                fit(label, self.bbox.width * (0.995 - label.get_position()[0]), renderer)
+        for axes in self.axes:
+            if not axes.title.get_parse_math():  # it is a user's name
+                fit(axes.title, axes.bbox.width, renderer)
+        super().draw(renderer)
+
+    savefig = entry_point(Figure.savefig)
 
     def png(self) -> bytes:
         self.canvas.draw()

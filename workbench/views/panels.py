@@ -62,10 +62,10 @@ class Panels:
         self.caption = figure.text(0.012, 0.935, "", va="top", size=9.5, parse_math=False)
         self.grid = figure.add_axes((0.06, 0.085, 0.24, 0.7))
         self.plane = figure.add_axes((0.37, 0.085, 0.24, 0.7))
-        self.lanes = figure.add_axes((0.69, 0.525, 0.205, 0.26))
-        self.points = figure.add_axes((0.69, 0.085, 0.205, 0.28))
-        self.bar = figure.add_axes((0.915, 0.24, 0.015, 0.545))
-        special_legend(figure, loc="lower left", bbox_to_anchor=(0.897, 0.06))
+        self.lanes = figure.add_axes((0.69, 0.525, 0.185, 0.26))
+        self.points = figure.add_axes((0.69, 0.085, 0.185, 0.28))
+        self.bar = figure.add_axes((0.89, 0.24, 0.015, 0.545))
+        special_legend(figure, loc="lower left", bbox_to_anchor=(0.878, 0.06))
         self.shown: dict[Any, tuple[Array, tuple[int, int]]] = {}
         self.overview: Overview | None = None
         for axes in figure.axes:

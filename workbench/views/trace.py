@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import LogNorm
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from workbench.errors import one_of, require
 from workbench.models.plan import Plan
@@ -16,6 +16,7 @@ from workbench.models.trace import FAULTY, Maps, Row, Trace, percent
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FLOAT16
 from workbench.views.figures import SPECIAL_COLOURS, Picture
+from workbench.views.lettering import legible
 
 ERRORS = ("own", "accumulated")
 _BLUE, _ORANGE, _RED, _GREY = "#0072b2", "#e69f00", "#d00000", "#9ecae1"
@@ -184,13 +185,13 @@ def _title(figure: Picture, text: str) -> None:
 
 
 def _name_layers(axes: Any, names: Sequence[str]) -> None:
-    def label(x: float, position: int) -> str:
-        name = names[int(x)] if 0 <= x < len(names) else ""
+    def label(name: str) -> str:
+        name = legible(name)
         return (name if len(name) <= 14 else f"…{name[-13:]}").replace("$", r"\$")
 
+    places = range(0, len(names), -(-len(names) // 50))
     axes.set(xlim=(-0.5, len(names) - 0.5), xlabel="layer, in running order")
-    axes.set_xticks(range(0, len(names), -(-len(names) // 50)))
-    axes.xaxis.set_major_formatter(FuncFormatter(label))
+    axes.set_xticks(places, [label(names[place]) for place in places])
     axes.tick_params("x", labelrotation=90, labelsize=8)
 
 
