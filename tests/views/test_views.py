@@ -112,22 +112,56 @@ def test_the_controls_make_a_new_case(explorer):
 @pytest.mark.parametrize(
     ("control", "text"), [("shape", "8, <b>"), ("params", "slope=1"), ("params", "print(1)")]
 )
-def test_a_bad_value_shows_a_message_and_keeps_the_picture(explorer, control, text):
-    before = explorer.view.image.value
+def test_a_bad_value_shows_a_message_and_no_verdict(explorer, control, text):
+    good = getattr(explorer, control).value
     getattr(explorer, control).value = text
-    assert "alert" in explorer.message.value
-    assert "<b>" not in explorer.message.value
-    assert explorer.view.image.value == before
+    for pack in (1, 4):  # another control must not bring the old case back
+        explorer.pack.value = pack
+        assert "alert" in explorer.message.value and "<b>" not in explorer.message.value
+        assert explorer.report is None and not explorer.view.text.value
+        assert {each.description for each in explorer.cells.values()} == {"…"}
+    assert getattr(explorer, control).value == text
+    getattr(explorer, control).value = good
+    assert (explorer.report.options.pack, explorer.message.value) == (4, "")
 
 
-def test_pointing_reads_an_element():
+def test_an_interrupt_leaves_no_old_verdict():
+    def kernel(case, options):
+        if case.input_shapes == ((4,),):
+            raise KeyboardInterrupt
+        return np.tanh(case.inputs[0])
+
+    explorer = wb.explore(wb.check(CASE, wb.backend(kernel, isolate=False)))
+    with pytest.raises(KeyboardInterrupt):
+        explorer.shape.value = "4"
+    assert explorer.report is None and "Interrupted" in explorer.message.value
+    assert {each.description for each in explorer.cells.values()} == {"…"}
+
+
+def test_the_list_of_cases_names_only_the_case_on_show():
+    own = wb.case("Mine", (4,), reference=np.sin)
+    explorer = wb.explore(wb.sweep([CASE, own], "reference"))
+    explorer.layer.value = "Mine"
+    explorer.layer.value = "TanH"
+    assert explorer.variant.value is None
+    explorer.layer.value = "Mine"
+    assert explorer.variant.value[0] is explorer.report.case is own
+
+
+def test_pointing_reads_an_element_of_the_picture_on_show():
     view = wb.explore(spoilt(7)).view
     x, y = view.panels.plane.transData.transform((3, 1))
-    view.pointed({"type": "mousemove", "dataX": x, "dataY": view.panels.figure.bbox.height - y})
-    assert view.readout.value.startswith("c=5 d=2 h=1 w=3: expected")
-    assert "actual 7, budget" in view.readout.value
-    view.channel.value, view.depth.value = 2, 0
-    assert view.panels.plane.get_title() == "Plane c=2 d=0"
+    place = {"dataX": x, "dataY": view.panels.figure.bbox.height - y}
+    for leave in (
+        lambda: view.pointed({"type": "mouseleave", **place}),
+        lambda: setattr(view.channel, "value", 2),
+    ):
+        view.pointed({"type": "mousemove", **place})
+        assert "c=5 d=2 h=1 w=3: expected" in view.readout.value
+        assert "actual 7, budget" in view.readout.value
+        leave()
+        assert "expected" not in view.readout.value
+    assert view.panels.plane.get_title() == "Plane c=2 d=2"
 
 
 def test_a_sweep_without_times_says_so():

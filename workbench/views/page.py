@@ -11,6 +11,7 @@ from workbench.files.paths import write_file
 from workbench.reports.report import Report
 from workbench.reports.results import Sweep
 from workbench.views.heatmap import heatmap
+from workbench.views.words import WORDS
 
 _MOST_REPORTS = 12
 
@@ -34,6 +35,7 @@ def write_page(path: Path, title: str, sections: Iterable[Section]) -> None:
     page = template.render(
         title=title,
         sections=sections,
+        words=WORDS,
         encoded=lambda figure: base64.b64encode(figure.png()).decode(),
     )
     write_file(path, page.encode())

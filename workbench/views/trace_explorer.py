@@ -1,17 +1,17 @@
 """A trace as a widget: a click on a layer opens its channel heatmaps."""
 
-import html
+from collections.abc import Iterator
 from typing import Any
 
 import ipywidgets as widgets
-from ipyevents import Event
 
 from workbench.models.trace import Row, Trace
 from workbench.reports.report import preformatted
-from workbench.views.report_view import LABELLED, PICTURE, Controls
+from workbench.views.controls import PICTURE, STALE, Controls, labelled, on_pointer, paragraph, row
+from workbench.views.still import display_with_still
 from workbench.views.trace import ERRORS, TracePanels, layer_figure
 
-_HINT = "Point at a layer to read it. Click to open its channels."
+_HINT = paragraph("Point at a layer to read it. Click to open its channels.")
 
 
 class TraceExplorer(Controls):
@@ -20,30 +20,24 @@ class TraceExplorer(Controls):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
-        labels = [(f"{row.name} ({row.layer})", row.name) for row in trace]
-        worst = max(trace, key=lambda row: row.own_error).name
-        self.layer = widgets.Dropdown(
-            description="layer",
-            options=labels,
-            value=trace.first_fault or trace.first_overflow or worst,
-            **LABELLED,
-        )
-        self.metric = widgets.Dropdown(description="heatmap of", options=ERRORS, **LABELLED)
+        labels = [(f"{each.name} ({each.layer})", each.name) for each in trace]
+        worst = max(trace, key=lambda each: each.own_error).name
+        opened = trace.first_fault or trace.first_overflow or worst
+        self.layer = labelled(widgets.Dropdown, "layer", 400, options=labels, value=opened)
+        self.metric = labelled(widgets.Dropdown, "heatmap of", 220, options=ERRORS)
         self.image, self.detail = (widgets.Image(format="png", layout=PICTURE) for _ in range(2))
         self.readout, self.text = widgets.HTML(_HINT), widgets.HTML()
         self.children = [
-            widgets.HBox([self.layer, self.metric]),
-            self.message,
+            row(self.layer, self.metric, self.message),
             self.image,
             self.readout,
             self.detail,
             self.text,
         ]
-        self._pointer = Event(source=self.image, watched_events=["mousemove", "click"], wait=50)
-        self._pointer.on_dom_event(self.pointed)
-        self.on_change(self._open, self.layer)
-        self.on_change(self._draw, self.metric)
-        self._draw()
+        self._pointer = on_pointer(self.image, self.pointed)
+        self.on_change(self.layer, self.metric)
+        self._drawn_metric = None
+        self.refresh()
 
     @property
     def row(self) -> Row:
@@ -53,22 +47,32 @@ class TraceExplorer(Controls):
     def __repr__(self) -> str:
         return f"<Explorer: {self.trace.headline}>"
 
+    def _ipython_display_(self) -> None:
+        display_with_still(self, [self.image, self.detail])
+
     def pointed(self, event: dict[str, Any]) -> None:
-        index = self.panels.layer_at(event["dataX"], event["dataY"])
-        self.readout.value = (
-            _HINT if index is None else html.escape(self.trace.rows[index].headline)
-        )
-        if index is not None and event["type"] == "click":
-            self.layer.index = index
+        is_over = self._drawn_metric and event["type"] != "mouseleave"
+        index = self.panels.layer_at(event["dataX"], event["dataY"]) if is_over else None
+        self.readout.value = _HINT if index is None else paragraph(self.trace.rows[index].headline)
+        if event["type"] == "click":
+            with self.updating():
+                self.layer.index = self.layer.index if index is None else index
+            self.refresh()
 
-    def _draw(self) -> None:
-        self.panels = TracePanels(self.trace, self.metric.value)
-        self._open()
+    def withdraw(self) -> None:
+        self.detail.layout.visibility, self.text.value, self.readout.value = "hidden", "", _HINT
+        self.image.add_class(STALE)
 
-    def _open(self) -> None:
-        row = self.row
-        self.detail.value = layer_figure(row).png()
-        self.image.value = self.panels.mark(self.layer.index).png()
+    def steps(self) -> Iterator[str]:
+        chosen, index, metric = self.row, self.layer.index, self.metric.value
+        if metric != self._drawn_metric:
+            self._drawn_metric, self.panels = None, TracePanels(self.trace, metric)
+        self.detail.value = layer_figure(chosen).png()
+        self.image.value = self.panels.mark(index).png()
         self.panels.figure.set_layout_engine("none")  # laid out once, which is most of a drawing
-        text = "\n".join(map(str, filter(None, (row, self.trace.reports.get(row.name)))))
+        self._drawn_metric = metric
+        yield "Working…"
+        text = "\n".join(map(str, filter(None, (chosen, self.trace.reports.get(chosen.name)))))
         self.text.value = f'<div style="line-height: 1.35">{preformatted(text)}</div>'
+        self.detail.layout.visibility = None
+        self.image.remove_class(STALE)
