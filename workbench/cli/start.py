@@ -1,6 +1,5 @@
 """The subcommands for a first look."""
 
-import shutil
 from argparse import Namespace
 from importlib.resources import files
 from pathlib import Path
@@ -11,7 +10,6 @@ from workbench.backends.choose import backend, devices
 from workbench.backends.user.numba_kernel import numba_kernel
 from workbench.cli.common import (
     FAILED,
-    INTERRUPTED,
     PASSED,
     add_command,
     add_html,
@@ -25,6 +23,7 @@ from workbench.options import PACKS
 from workbench.sweeps.sweep import sweep
 from workbench.testcases.case import case
 from workbench.views.page import sweep_sections
+from workbench.views.words import words_text
 
 _RIGHT = "load(weight_data, term + i)"
 _WRONG = f"where(lane_ids(y) == 7, 0.0, {_RIGHT})"
@@ -42,15 +41,12 @@ def _demo(arguments: Namespace) -> int:
     """Sweep a convolution on the built-in kernels, and then on one with a planted fault."""
     chosen = case("Convolution3D", (8, 6, 5, 7), num_output=32, kernel_w=3, pad_left=1, bias_term=1)
     built_in = sweep(chosen, pack=PACKS, precision=FLOAT_PRECISIONS)
-    if built_in.unfinished:
-        return INTERRUPTED
     source = kernel_source(chosen, "numba").replace(_RIGHT, _WRONG)
     kernel = backend(numba_kernel(source), name="planted")
     planted = sweep(chosen, kernel, pack=[4, 8], precision=["fp32", "fp16a"])
     first, second = "The built-in kernels", "The numba kernel, with the weights of lane 7 left out"
-    text = "\n\n".join(
-        map(str, [f"{first}: {chosen}", built_in, second, planted, *planted.failures[:1]])
-    )
+    parts = [words_text(), f"{first}: {chosen}", built_in, second, planted, *planted.failures[:1]]
+    text = "\n\n".join(map(str, parts))
     show(arguments, text, {"built_in": sweep_data(built_in), "planted": sweep_data(planted)})
     write_report(
         arguments.html,
@@ -72,16 +68,19 @@ def _devices(arguments: Namespace) -> int:
 
 
 def _notebooks(arguments: Namespace) -> int:
-    """Copy the notebooks to a folder."""
-    sources = sorted(
-        (each for each in files("workbench.notebooks").iterdir() if each.name.endswith(".ipynb")),
-        key=str,
-    )
-    targets = [arguments.folder / each.name for each in sources]
-    taken = [str(target) for target in targets if target.exists()]
+    """Copy the notebooks to a folder, with the manual that they link to."""
+    ours, folder = Path(str(files("workbench.notebooks"))), arguments.folder
+    docs = ours.parent / "docs"  # in a checkout and in an installation alike
+    notebooks = {folder / each.name: each for each in sorted(ours.glob("*.ipynb"))}
+    pages = [*docs.glob("*.md"), *docs.glob("images/*.png")]
+    copies = notebooks | {folder / "manual" / each.relative_to(docs): each for each in pages}
+    taken = [str(target) for target in copies if target.exists() or target.is_symlink()]
     require(not taken, f"Nothing was copied, because these exist already: {', '.join(taken)}.")
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    for source, target in zip(sources, targets, strict=True):
-        shutil.copyfile(str(source), target)
-    show(arguments, "\n".join(map(str, targets)), list(map(str, targets)))
+    (folder / "manual" / "images").mkdir(parents=True, exist_ok=True)
+    for target, source in copies.items():
+        # Jupyter serves nothing above the folder that it starts in, so the manual goes inside.
+        data = source.read_bytes().replace(b"](../docs/", b"](manual/")
+        target.write_bytes(data.replace(b"](../notebooks/", b"](../"))
+    names = list(map(str, notebooks))
+    show(arguments, "\n".join([*names, f"The manual is in {folder / 'manual'}."]), names)
     return PASSED
