@@ -48,7 +48,7 @@ def measurements():
     if not CHROMIUM:
         print("The explorer is not measured: there is no Chromium on PATH.", file=sys.stderr)
         return
-    pictures = {"precision": "img.widget-image", "peer": ".jp-RenderedImage img"}
+    pictures = {"precision": "img.widget-image", "peer": ".widget-output .jp-RenderedImage img"}
     times = {label: [] for label in pictures}
     with tempfile.TemporaryDirectory() as folder, notebook_page(Path(folder), CELL) as page:
         page.locator(pictures["peer"]).wait_for()

@@ -45,9 +45,11 @@ class Picture(Figure):
         for label in self.texts:
             if label.get_horizontalalignment() == "left":
                 fit(label, self.bbox.width * (0.995 - label.get_position()[0]), renderer)
-        for axes in self.axes:
-            if not axes.title.get_parse_math():  # it is a user's name
-                fit(axes.title, axes.bbox.width, renderer)
+        rooms = {axes.title: axes.bbox.width for axes in self.axes}
+        rooms |= {label: self.bbox.width / 3 for each in self.legends for label in each.get_texts()}
+        for label, width in rooms.items():
+            if not label.get_parse_math():  # it is a user's name
+                fit(label, width, renderer)
         super().draw(renderer)
 
     savefig = entry_point(Figure.savefig)
