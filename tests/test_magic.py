@@ -102,6 +102,12 @@ def test_a_mistake_shows_the_users_line_and_the_message(shell, capsys, cell, wor
     assert cell in shown or cell.startswith("%%")
 
 
+def test_ipythons_frames_are_hidden_wherever_it_is_installed(shell, capsys, monkeypatch):
+    monkeypatch.setattr("workbench.user_code._INSTALLED", ())
+    shell.run_cell("%%opencl 1\n//")
+    assert capsys.readouterr().out.startswith("WorkbenchError: Write")
+
+
 def test_a_public_function_is_still_an_ordinary_one():
     assert pickle.loads(pickle.dumps(wb.check)) is wb.check
     with pytest.raises(TypeError):

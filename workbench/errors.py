@@ -52,7 +52,8 @@ def short_traceback(error: BaseException) -> list[str]:
         return [" ".join(["Interrupted.", *notes])]
     frames = traceback.extract_tb(error.__traceback__)
     frames += traceback.extract_tb(getattr(error.__cause__, "__traceback__", None))
-    shown = [each for each in frames if is_users(each.filename)]
+    # IPython itself may be installed anywhere, such as on PYTHONPATH.
+    shown = [e for e in frames if is_users(e.filename) and "/IPython/core/" not in e.filename]
     if not isinstance(error, WorkbenchError | AssertionError):
         shown += [each for each in frames[-1:] if each not in shown]  # nobody worded this one
     # IPython rewrites a magic as one line that holds the whole cell.

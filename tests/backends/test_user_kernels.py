@@ -115,6 +115,27 @@ def test_nvidias_log_is_renumbered():
     assert log == "kernel.cl:2:1: error\n<kernel>:2:4: note"
 
 
+NVIDIA_LOG = """<kernel>:5:2: error: array subscript is not an integer
+ load(x, x);
+ ^       ~
+<kernel>:2:24: note: expanded from macro 'load'
+#define load(t, index) JOIN(t##_format, _load)(t, index)
+                       ^                          ~~~~~
+note: (skipping 1 expansions in backtrace; use -fmacro-backtrace-limit=0 to see all)
+<kernel>:1:24: note: expanded from macro 'VLOAD'
+#define VLOAD(i, p) (p)[i]
+                       ^~
+<kernel>:6:2: error: expected expression"""
+
+
+def test_a_log_does_not_go_into_our_macros(opencl):
+    lines = _renumbered(NVIDIA_LOG, "// two lines\n// before\n" + numbered("")).splitlines()
+    assert [line[:12] for line in lines[::3]] == ["kernel.cl:2:", "kernel.cl:3:"]
+    kernel = wb.opencl_kernel("kernel void f(INPUT(x), OUTPUT(y)) { load(x, x); }")
+    log = wb.check(TANH, wb.backend(kernel, device=opencl.device)).log
+    assert "kernel.cl:1:" in log and "Spelling" not in log and "#define" not in log
+
+
 def test_printf_comes_back(opencl):
     source = wb.kernel_source("TanH").replace(
         "store(y", 'if (position + block == 0) printf("c=%d\\n", x_shape.c); store(y'

@@ -27,6 +27,10 @@ HOW_TO_GET_ONE = (
     " or `pip install 'pyopencl[pocl]'` on Linux x86-64."
 )
 FIRST_LINE = '#line 1 "kernel.cl"\n'
+# NVIDIA gives three lines to each step of an expansion, and PoCL names a file that is gone.
+_INSIDE_OUR_MACROS = re.compile(
+    r"\n<kernel>:\d+:\d+: note: expanded from .*\n.*\n.*|\nnote: \(skipping .*| <Spelling=/[^>\n]*>"
+)
 _TRIAL = "__kernel void trial(__global int *y) { y[0] = 1; }"
 _DRIVER = ", driver "  # in an opened device's name, which must find that device again
 
@@ -109,14 +113,14 @@ def _opened(name: str) -> "Device":
 
 
 def _renumbered(log: str, source: str) -> str:
-    """NVIDIA's compiler ignores #line, and counts from the top of the whole program."""
+    """In terms of the user's text alone. NVIDIA ignores #line, and counts from the program's top."""
     before = source.partition(FIRST_LINE)[0].count("\n") + 1
 
     def place(match: re.Match[str]) -> str:
         line = int(match[1]) - before
         return f"kernel.cl:{line}:" if line > 0 else match[0]
 
-    return re.sub(r"<kernel>:(\d+):", place, log)
+    return _INSIDE_OUR_MACROS.sub("", re.sub(r"<kernel>:(\d+):", place, log))
 
 
 class Device:
