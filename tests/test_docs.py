@@ -3,10 +3,12 @@
 import re
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from docs.make_layers import built_in, parameters
 from workbench.layers.registry import records
+from workbench.views.words import WORDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,6 +35,11 @@ def test_examples_run(page, tmp_path, monkeypatch, opencl):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_tour_explains_its_words_before_it_uses_them():
+    opening = nbformat.read(ROOT / "notebooks" / "01_tour.ipynb", 4).cells[0].source
+    assert dict(re.findall(r"\| \*\*(\w+)\*\* \| (.*) \|", opening)) == WORDS
 
 
 def test_a_test_stands_behind_each_name():

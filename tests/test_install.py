@@ -49,5 +49,6 @@ def test_the_main_job_runs_from_a_clean_install(source, tmp_path):
     assert run("workbench", "notebooks", "mine").stdout.count(".ipynb") == len(
         list(ROOT.glob("notebooks/*.ipynb"))
     )
+    assert (tmp_path / "mine" / "manual" / "images" / "layout.png").exists()
     assert "pip install" in run("workbench", "sweep", "ReLU", "--backend", "ncnn").stdout
     assert run("python", "-c", "import kernels").returncode

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -89,6 +90,17 @@ def test_notebooks_are_copied_and_never_overwritten(tmp_path):
     (tmp_path / "mine" / "01_tour.ipynb").write_text("edited")
     assert main(["notebooks", str(tmp_path / "mine")]) == 2
     assert (tmp_path / "mine" / "01_tour.ipynb").read_text() == "edited"
+
+
+def test_every_link_in_the_copy_leads_to_a_file_inside_it(tmp_path):
+    assert main(["notebooks", str(tmp_path)]) == 0
+    targets = {
+        (page.parent / link).resolve()
+        for page in [*tmp_path.glob("*.ipynb"), *tmp_path.rglob("*.md")]
+        for link in re.findall(r"\]\((?!https:)([\w./-]+\.\w+)[#)]", page.read_text("utf-8"))
+    }
+    assert {each.suffix for each in targets} >= {".md", ".ipynb", ".png"}
+    assert targets <= set(tmp_path.rglob("*"))
 
 
 @pytest.mark.full

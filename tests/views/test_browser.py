@@ -275,6 +275,8 @@ def test_the_explorers_fit_a_narrow_window_and_a_dark_theme(tmp_path, expect):
         expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
         expect(page.locator("#jupyterlab-splash")).to_have_count(0)
         for width in (1024, 800, 480):
+            if width < 500:  # the list of files would leave the notebook 110 pixels
+                command(page, "application:toggle-left-area")
             page.set_viewport_size({"width": width, "height": 3600})
             page.wait_for_timeout(1000)
             page.screenshot(path=tmp_path / f"{width}.png")
@@ -311,6 +313,25 @@ def test_a_reopened_notebook_shows_the_last_picture(tmp_path, expect):
             assert not page.locator(".jp-OutputArea select").filter(visible=True).count()
             assert "widget" not in page.locator(".jp-Notebook").inner_text()
         page.screenshot(path=tmp_path / "reopened.png")
+
+
+@pytest.mark.full
+def test_the_copied_notebooks_show_their_pictures_and_open_the_manual(tmp_path, expect):
+    assert main(["notebooks", str(tmp_path)]) == 0
+    with notebook_page(tmp_path, "") as page:
+        page.set_viewport_size({"width": 1200, "height": 9000})
+        command(page, "docmanager:open", path="01_tour.ipynb")
+        explorer = page.locator(".jp-CodeCell", has_text="wb.explore(")
+        expect(explorer.locator("img")).to_be_visible()
+        page.wait_for_timeout(5000)  # JupyterLab gives up on a widget's model after two seconds
+        assert "widget" not in explorer.inner_text()
+        page.screenshot(path=tmp_path / "tour.png")
+        command(page, "docmanager:open", path="02_packing.ipynb")
+        page.get_by_role("link", name="ncnn's and MNN's names").click()
+        expect(page.get_by_role("tab", name="names.md")).to_be_visible()
+        page.screenshot(
+            path=tmp_path / "manual.png", clip={"x": 0, "y": 0, "width": 1200, "height": 700}
+        )
 
 
 PIXELS = """image => {
