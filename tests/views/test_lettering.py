@@ -50,6 +50,15 @@ def test_no_label_is_clipped(metric, scale, monkeypatch):
         assert clipped(wb.heatmap(result, metric=metric), monkeypatch) == []
 
 
+@pytest.mark.parametrize("scale", [7.7, pytest.param(1e9, marks=full)])
+def test_long_numbers_push_no_label_onto_a_map(scale):
+    view = wb.explore(sweep(scale=scale)[0]).view
+    view.metric.value = "signed"
+    right = view.panels.plane.bbox.x1
+    for axes in (view.panels.lanes, view.panels.points):
+        assert axes.yaxis.label.get_window_extent().x0 > right
+
+
 @pytest.mark.parametrize("name", [NAME, pytest.param(NAME * 9, marks=full)], ids=["short", "long"])
 def test_any_name_is_drawn_without_a_warning(name, monkeypatch, tmp_path):
     result = sweep(name)

@@ -60,8 +60,8 @@ class Panels:
             0.012, 0.98, "", va="top", weight="bold", size=11, parse_math=False
         )
         self.caption = figure.text(0.012, 0.935, "", va="top", size=9.5, parse_math=False)
-        self.grid = figure.add_axes((0.06, 0.085, 0.24, 0.7))
-        self.plane = figure.add_axes((0.37, 0.085, 0.24, 0.7))
+        self.grid = figure.add_axes((0.06, 0.085, 0.23, 0.7))
+        self.plane = figure.add_axes((0.355, 0.085, 0.23, 0.7))
         self.lanes = figure.add_axes((0.69, 0.525, 0.185, 0.26))
         self.points = figure.add_axes((0.69, 0.085, 0.185, 0.28))
         self.bar = figure.add_axes((0.89, 0.24, 0.015, 0.545))
@@ -147,7 +147,7 @@ class Panels:
             edges = np.arange(overview.pack, c, overview.pack) - 0.5
             self.grid.hlines(edges, -0.5, grid_columns(shape) - 0.5, color="#333333", linewidth=0.8)
         # A vector has no planes, so its map takes their room.
-        self.grid.set_position((0.06, 0.085, 0.24 if rank > 1 else 0.55, 0.7))
+        self.grid.set_position((0.06, 0.085, 0.23 if rank > 1 else 0.525, 0.7))
         self.grid.tick_params(bottom=rank > 1, labelbottom=rank > 1)
         self.plane.set_visible(rank > 1)
         if rank > 1:
