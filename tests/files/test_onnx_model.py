@@ -26,12 +26,16 @@ def check_node_case(case):
     model = from_proto(case.model, Path(case.name))
     inputs, expected = case.data_sets[0]
     fed = dict(zip(model.inputs, map(np.asarray, inputs), strict=True))
+    node = model.nodes[-1]
+    if node.params.get("ceil_mode") and node.params.get("count_include_pad"):
+        # One of these was made by onnx.reference, which counts what lies beyond the padding too.
+        runtime = pytest.importorskip("onnxruntime")
+        expected = runtime.InferenceSession(case.model.SerializeToString()).run(None, fed)
     for actual, wanted in zip(wb.run_model(model, fed).values(), expected, strict=True):
         assert actual.shape == wanted.shape, case.name
         np.testing.assert_allclose(
             actual, wanted, case.rtol, max(case.atol, 1e-6), err_msg=case.name
         )
-    node = model.nodes[-1]
     return node.work([fed[name] for name in node.inputs]) is not None
 
 
@@ -155,7 +159,7 @@ def test_bad_models_and_inputs_are_named(tmp_path):
             parsed("y = Frobnicate(x)").SerializeToString(),
             "Frobnicate 'Frobnicate_y'.*does not know it",
         ),
-        (parsed("y = Relu(z)").SerializeToString(), "no earlier node makes its input 'z'"),
+        (parsed("y = Relu(z)").SerializeToString(), "no node makes its input 'z'"),
     ]:
         path.write_bytes(content)
         with pytest.raises(wb.WorkbenchError, match=f"g.onnx.*{message}"):
@@ -174,3 +178,102 @@ def test_a_damaged_file_runs_or_is_refused(tmp_path):
         path.write_bytes(damaged)
         with suppress(wb.WorkbenchError):
             wb.run_model(wb.load_model(path), X)
+
+
+def on_onnxruntime(path, x):
+    return pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"x": x})[0]
+
+
+BRANCHES = """c = Constant<value = bool {1}>() y = If<
+    then_branch = t () => (float[N,5,5,4] q) { k = Constant<value = float {3}>() p = Mul(r, k) q = Neg(p) },
+    else_branch = e () => (float[N,5,5,4] n) { n = Abs(r) }>(c)"""
+
+
+def test_nodes_in_any_order(tmp_path):
+    proto = parsed(f"a = Conv(x, w) r = Relu(a) {BRANCHES}", w=(5, 4, 3, 3))
+    onnx.save(proto, tmp_path / "g.onnx")
+    order = [node.name for node in wb.load_model(tmp_path / "g.onnx").nodes]
+    assert order == ["x", "Conv_a", "Relu_r", "If_y"]
+    proto.graph.node[-1].attribute[0].g.node.reverse()
+    proto.graph.node.reverse()
+    onnx.save(proto, tmp_path / "reversed.onnx")
+    y = wb.run_model(wb.load_model(tmp_path / "reversed.onnx"), X)["y"]
+    np.testing.assert_allclose(y, on_onnxruntime(tmp_path / "g.onnx", X), 1e-5, 1e-5)
+    with pytest.raises(wb.WorkbenchError, match=r"circle: (a -> y -> a|y -> a -> y)"):
+        from_proto(parsed("a = Add(x, y) y = Relu(a)"), Path("g.onnx"))
+
+
+@pytest.mark.parametrize("keep_io_types", [True, False])
+def test_what_the_float16_converter_writes(tmp_path, keep_io_types):
+    converter = pytest.importorskip("onnxruntime.transformers.float16")
+    proto = parsed(f"a = Conv(x, w) r = Sigmoid(a) {BRANCHES}", w=(5, 4, 3, 3))
+    wb.save_model(from_proto(proto, Path("g.onnx")), tmp_path / "named.onnx")
+    half = converter.convert_float_to_float16(
+        onnx.load(tmp_path / "named.onnx"),
+        keep_io_types=keep_io_types,
+        node_block_list=["Sigmoid_r"],
+    )
+    onnx.save(half, tmp_path / "half.onnx")
+    y = wb.run_model(wb.load_model(tmp_path / "half.onnx"), X)["y"]
+    np.testing.assert_allclose(y, on_onnxruntime(tmp_path / "named.onnx", X), 5e-3)
+
+
+@pytest.fixture
+def external(tmp_path):
+    """A model with its weights in another file, and its output."""
+    path, proto = tmp_path / "g.onnx", parsed("y = Conv(x, w, b)", w=(5, 4, 3, 3), b=(5,))
+    onnx.save(proto, path, save_as_external_data=True, location="g.data", size_threshold=0)
+    return path, on_onnxruntime(path, X)
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_external_data_behind_links(tmp_path, external, link):
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    for name, digest in (("g.onnx", "0a1b"), ("g.data", "2c3d")):
+        link(tmp_path / "snapshot" / name, (tmp_path / name).rename(tmp_path / "blobs" / digest))
+    model = wb.load_model(tmp_path / "snapshot" / "g.onnx")
+    np.testing.assert_allclose(wb.run_model(model, X)["y"], external[1], 1e-5, 1e-5)
+    wb.save_model(model, tmp_path / "whole.onnx")
+    np.testing.assert_array_equal(on_onnxruntime(tmp_path / "whole.onnx", X), external[1])
+
+
+def test_external_data_beside_the_file_that_a_link_leads_to(tmp_path, external):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "net.onnx").symlink_to(external[0])
+    y = wb.run_model(wb.load_model(tmp_path / "mine" / "net.onnx"), X)["y"]
+    np.testing.assert_allclose(y, external[1], 1e-5, 1e-5)
+
+
+def test_external_data_that_is_short_missing_or_elsewhere(tmp_path, external):
+    path, data = external[0], tmp_path / "g.data"
+    proto = onnx.load(path, load_external_data=False)
+    (tmp_path / "inner").mkdir()
+    for location in ("../g.data", str(data)):
+        proto.graph.initializer[0].external_data[0].value = location
+        (tmp_path / "inner" / "g.onnx").write_bytes(proto.SerializeToString())
+        with pytest.raises(wb.WorkbenchError, match="outside the model's folder"):
+            wb.load_model(tmp_path / "inner" / "g.onnx")
+    data.write_bytes(data.read_bytes()[:-4])
+    with pytest.raises(wb.WorkbenchError, match=r"g\.data: it is truncated"):
+        wb.load_model(path)
+    data.unlink()
+    with pytest.raises(wb.WorkbenchError, match=r"external data, .*g\.data: No such file"):
+        wb.load_model(path)
+
+
+def test_a_quantised_model_as_onnxruntime_writes_it(tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+
+    class Calibration(quantization.CalibrationDataReader):
+        samples = iter([{"x": X}])
+
+        def get_next(self):
+            return next(self.samples, None)
+
+    onnx.save(parsed("y = Conv(x, w, b)", w=(5, 4, 3, 3), b=(5,)), tmp_path / "g.onnx")
+    quantization.quantize_static(
+        tmp_path / "g.onnx", tmp_path / "q.onnx", Calibration(), per_channel=True
+    )
+    y = wb.run_model(wb.load_model(tmp_path / "q.onnx"), X)["y"]
+    np.testing.assert_allclose(y, on_onnxruntime(tmp_path / "q.onnx", X), 1e-5, 1e-5)

@@ -1,5 +1,6 @@
 """Users' paths and the bytes behind them, with errors that name the file."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +31,7 @@ def naming(place: object) -> Iterator[None]:
         raise WorkbenchError(f"{place}: {error.strerror or error}.") from None
 
 
-def check_size(path: Path, most: int) -> int:
+def check_size(path: Path, most: float = math.inf) -> int:
     size = path.stat().st_size
     require(path.is_file(), "it is not a file.")
     require(size <= most, f"its {size:,} bytes are over the limit of {most:,}.")

@@ -1,8 +1,11 @@
-"""ONNX operators as our layers. Each mapping gives None for what it cannot express exactly."""
+"""ONNX operators as our layers, on operands that are floats and not empty.
+
+Each mapping gives None for what it cannot express exactly.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,54 +13,28 @@ import numpy as np
 from workbench.layers.families.deconvolution import swapped
 from workbench.layers.families.pooling import AVERAGE, MAX, VALID
 from workbench.layers.families.reduction import MEAN, SUM
-from workbench.layers.windows import SIDES, split_padding
+from workbench.layers.windows import SIDES
 from workbench.models.graph import Outputs, Work, borrowing
+from workbench.models.readers import onnx_windows
+from workbench.models.readers.onnx_call import Call
 from workbench.numerics.arrays import Array
 from workbench.programs.convolution import Window, spatial_axes
-
-
-@dataclass(frozen=True)
-class Call:
-    """A node on its operands, which are floats and not empty. One that is left out is None."""
-
-    operands: Sequence[Array | None]
-    constant: Sequence[bool]
-    attributes: Mapping[str, Any]
-    opset: int
-
-    def __getitem__(self, index: int) -> Any:
-        return self.operands[index] if index < len(self.operands) else None
 
 
 def _each(
     items: Iterable[Any],
     layer: str,
     weights: Mapping[str, Array],
-    shape: Sequence[int] | None,
+    shape: Sequence[int],
     **params: Any,
 ) -> Work:
-    """A case for each item of a batch. `shape` is the whole output's, if it is not theirs stacked."""
+    """A case for each item of a batch. `shape` is the whole output's."""
     cases = [borrowing(layer, list(item), weights, **params) for item in items]
-    whole = (len(cases), *cases[0].output_shapes[0]) if shape is None else tuple(shape)
 
     def assemble(outputs: Sequence[Outputs]) -> Outputs:
-        return [np.stack([each[0] for each in outputs]).reshape(whole)]
+        return [np.stack([each[0] for each in outputs]).reshape(shape)]
 
     return Work(cases, assemble)
-
-
-def _windows(call: Call, kernel: Sequence[int]) -> list[Window]:
-    given, rank = call.attributes, len(kernel)
-    strides, dilations = (given.get(name, [1] * rank) for name in ("strides", "dilations"))
-    pads, mode = given.get("pads", [0] * 2 * rank), given.get("auto_pad", b"NOTSET")
-    windows = []
-    for i, length in enumerate(call[0].shape[2:]):
-        sizes = (length, kernel[i], strides[i], dilations[i])
-        sides = (pads[i], pads[rank + i]) if mode == b"NOTSET" else (0, 0)
-        if mode.startswith(b"SAME"):
-            sides = split_padding(Window(*sizes).same_padding, upper=mode == b"SAME_UPPER")
-        windows.append(Window(*sizes, *sides))
-    return windows
 
 
 def _geometry(windows: Sequence[Window], dilated: bool = True) -> dict[str, int]:
@@ -87,7 +64,7 @@ def _conv(call: Call) -> Work | None:
         or (x.ndim == 5 and group > 1)
     ):
         return None
-    windows = _windows(call, weight.shape[2:])
+    windows = onnx_windows.windows(call, weight.shape[2:])
     return _each(
         _planar(x)[:, None],
         "Convolution3D" if x.ndim == 5 else "ConvolutionDepthWise" if group > 1 else "Convolution",
@@ -101,22 +78,21 @@ def _conv(call: Call) -> Work | None:
 
 
 def _conv_transpose(call: Call) -> Work | None:
-    x, weight, given = call[0], call[1], call.attributes
-    is_same = given.get("auto_pad", b"").startswith(b"SAME")
-    if x.ndim != 4 or x.shape[1] != len(weight) or is_same or "output_shape" in given:
+    x, weight, group = call[0], call[1], call.attributes.get("group", 1)
+    if x.ndim not in (3, 4) or x.shape[1] != len(weight):
         return None
-    group, (bottom, right) = given.get("group", 1), given.get("output_padding", (0, 0))
-    by_output = swapped(weight, group)
+    windows, by_output = onnx_windows.transposed_windows(call), swapped(_planar(weight), group)
+    bottom, right = [0, *(max(-window.after, 0) for window in windows)][-2:]
     return _each(
-        x[:, None],
+        _planar(x)[:, None],
         "DeconvolutionDepthWise" if group > 1 else "Deconvolution",
         _weighted(call, by_output),
-        None,
+        (len(x), len(by_output), *(window.length for window in windows)),
         num_output=len(by_output),
         bias_term=int(call[2] is not None),
         output_pad_right=right,
         output_pad_bottom=bottom,
-        **_geometry(_windows(call, weight.shape[2:])),
+        **_geometry([replace(window, after=max(window.after, 0)) for window in windows]),
         **({"group": group} if group > 1 else {}),
     )
 
@@ -124,14 +100,13 @@ def _conv_transpose(call: Call) -> Work | None:
 def _pool(kind: int) -> Callable[[Call], Work | None]:
     def mapping(call: Call) -> Work | None:
         x, given = call[0], call.attributes
-        windows = _windows(call, given["kernel_shape"])
+        padded = onnx_windows.windows(call, given["kernel_shape"])
+        windows = [onnx_windows.ceiled(call, window) for window in padded]
         counts_pads = given.get("count_include_pad", 0)
         if x.ndim not in (3, 4, 5) or any(window.dilation != 1 for window in windows):
             return None
-        if given.get("ceil_mode", 0):
-            if counts_pads:
-                return None
-            windows = [_ceiled(window) for window in windows]
+        if counts_pads and windows != padded:  # what ceil_mode adds is not counted
+            return None
         if any(max(window.before, window.after) >= window.kernel for window in windows):
             return None
         return _each(
@@ -146,13 +121,6 @@ def _pool(kind: int) -> Callable[[Call], Work | None]:
         )
 
     return mapping
-
-
-def _ceiled(w: Window) -> Window:
-    """With the padding for one more window, unless that would start beyond the input."""
-    extra = -(w.before + w.length + w.after - w.kernel) % w.stride
-    ceiled = Window(w.length, w.kernel, w.stride, 1, w.before, w.after + extra)
-    return ceiled if (ceiled.outputs - 1) * w.stride < w.before + w.length else w
 
 
 def _global_pool(kind: int) -> Callable[[Call], Work | None]:

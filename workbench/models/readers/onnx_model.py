@@ -1,7 +1,7 @@
 """An ONNX model as a graph."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from workbench.errors import known_names, require
 from workbench.files.paths import MAX_LAYERS, check_size, fresh_name, naming, write_file
 from workbench.models.graph import INPUT, Graph, Node, needed
+from workbench.models.readers.onnx_file import load_external_data, sort_nodes
 from workbench.models.readers.onnx_node import from_onnx, read_node
 from workbench.numerics.arrays import MAX_ELEMENTS, Array, Shape, is_float
 from workbench.numerics.formats import FORMATS
@@ -86,9 +87,10 @@ def _with_initializers(model: Any) -> Any:
 def read_onnx(path: Path, outputs: Sequence[str] | None) -> OnnxModel:
     with naming(path), from_onnx("it is not a whole ONNX model"):
         check_size(path, _MAX_BYTES)
-        proto = onnx.load(path)
+        proto = onnx.load(path, "protobuf", load_external_data=False)
+        beside = load_external_data(proto, path)
     with from_onnx(f"{path}: it is not a whole ONNX model"):
-        return from_proto(proto, path, outputs)
+        return replace(from_proto(proto, path, outputs), files=(path.resolve(), *beside))
 
 
 def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> OnnxModel:
@@ -105,6 +107,8 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
             len(graph.node) <= MAX_LAYERS,
             f"its {len(graph.node):,} nodes are over the limit of {MAX_LAYERS:,}.",
         )
+        for each in (graph, *proto.functions):
+            sort_nodes(each)
         constants = {tensor.name: _constant(tensor) for tensor in graph.initializer}
         types = {value.name: value.type for value in graph.input if value.name not in constants}
         for name, declared in types.items():
@@ -132,7 +136,7 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
         node = read_node(each, proto, opsets, constants, str(path))
         with node.located():
             for blob in node.inputs:
-                require(blob in made, f"no earlier node makes its input {blob!r}.")
+                require(blob in made, f"no node makes its input {blob!r}.")
             for blob in node.outputs:
                 require(blob not in made and blob not in constants, f"{blob!r} is made twice.")
             if node.layer in _FOLDED and not node.inputs and not set(node.outputs) & set(outputs):
@@ -170,7 +174,7 @@ def _constant(tensor: Any) -> Array:
 
 def _narrowed(values: Array) -> Array:
     """Floats in float32, if that loses nothing."""
-    if not is_float(values):
+    if not is_float(values) or values.itemsize == 1:
         return values
     with np.errstate(all="ignore"):
         single = values.astype(np.float32)

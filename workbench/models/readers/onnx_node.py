@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 from onnx import helper
-from onnx.reference import ReferenceEvaluator
 
 from workbench.errors import WorkbenchError, require
 from workbench.files.paths import naming
 from workbench.models.graph import Node, Outputs, Work
-from workbench.models.readers.onnx_layers import MAPPINGS, Call
+from workbench.models.readers.onnx_call import Call
+from workbench.models.readers.onnx_file import reads, tensors
+from workbench.models.readers.onnx_layers import MAPPINGS
+from workbench.models.readers.onnx_operators import Evaluator
 from workbench.numerics.arrays import Array, is_float
 from workbench.testcases.case import Case, case
 
 # Their other inputs are sizes and thresholds, which stay in float32 in a 16-bit model.
 _ONLY_FIRST_IS_DATA = ("Resize", "Upsample")
-# onnx.reference runs earlier versions of this in training mode.
-_LEAST_OPSET = {"BatchNormalization": 14}
+# Their results depend on float32's very bits.
+_IN_FLOAT32 = ("BitCast", "QuantizeLinear", "DynamicQuantizeLinear")
 
 
 @contextmanager
@@ -31,7 +33,8 @@ def from_onnx(doing: str) -> Iterator[None]:
     except (WorkbenchError, OSError):
         raise
     except Exception as error:
-        raise WorkbenchError(f"{doing} ({type(error).__name__}: {str(error)[:300]}).") from error
+        cause = str(error).partition("\n")[0][:300]
+        raise WorkbenchError(f"{doing} ({type(error).__name__}: {cause}).") from error
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -57,8 +60,9 @@ class OnnxNode(Node):
         if not is_float(given[0]) or any(x is not None and not x.size for x in given):
             return None
         constant = [name in self.weights for name in self.proto.input]
+        call = Call(self.layer, given, self.params, self.opsets[""], self.outputs[0], constant)
         with from_onnx("its attributes do not fit its inputs"):
-            return MAPPINGS[self.layer](Call(given, constant, self.params, self.opsets[""]))
+            return MAPPINGS[self.layer](call)
 
     @cached_property
     def evaluator(self) -> Any:
@@ -67,22 +71,25 @@ class OnnxNode(Node):
 
         inputs = untyped({*self.inputs, *self.weights, *self.settings})
         graph = helper.make_graph([self.proto], "node", inputs, untyped(self.outputs))
-        opsets = {**self.opsets, "": max(self.opsets[""], _LEAST_OPSET.get(self.layer, 1))}
-        return ReferenceEvaluator(graph, opsets=opsets, functions=list(self.functions))
+        return Evaluator(graph, dict(self.opsets), functions=list(self.functions))
+
+    @cached_property
+    def _arithmetic(self) -> Any:
+        """A subgraph or a function has constants of its own, and onnx.reference mixes no types."""
+        if self.proto.domain or any(each.HasField("g") for each in self.proto.attribute):
+            own = (helper.tensor_dtype_to_np_dtype(each.data_type) for each in tensors(self.proto))
+            return next((dtype for dtype in own if _is_rounded(np.empty(0, dtype))), np.float32)
+        return np.float32 if self.layer in _IN_FLOAT32 else np.float64
 
     def evaluate(
         self, operands: Outputs, store: Callable[[Array], Array], only_weights: bool = False
     ) -> Outputs:
-        # A subgraph or a function has float32 constants of its own, and onnx.reference mixes no types.
-        has_body = self.proto.domain or any(each.HasField("g") for each in self.proto.attribute)
-        wide = np.float32 if has_body else np.float64
-
         def loaded(name: str, x: Array) -> Array:
-            if not is_float(x):
+            if not _is_rounded(x):
                 return x
             is_data = self.layer not in _ONLY_FIRST_IS_DATA or name == self.proto.input[0]
             is_stored = is_data and (name in self.weights or not only_weights)
-            return np.asarray(store(x) if is_stored else x, wide)
+            return np.asarray(store(x) if is_stored else x, self._arithmetic)
 
         feeds = {name: loaded(name, x) for name, x in self._by_name(operands).items()}
         with from_onnx("onnx.reference cannot evaluate it"):
@@ -96,13 +103,13 @@ class OnnxNode(Node):
             all(y.dtype.kind not in "OSU" for y in outputs),
             "it makes strings, which are not supported.",
         )
-        return [np.asarray(store(y)) if is_float(y) and not only_weights else y for y in outputs]
+        return [np.asarray(store(y)) if _is_rounded(y) and not only_weights else y for y in outputs]
 
     def case(self, operands: Outputs) -> Case:
         if work := self.work(operands):
             return work.cases[0]
         values = self._by_name(operands)
-        names = [name for name in (*self.inputs, *self.weights) if is_float(values[name])]
+        names = [name for name in (*self.inputs, *self.weights) if _is_rounded(values[name])]
         names = names or list(self.inputs)
 
         def reference(*arrays: Array) -> tuple[Array, ...]:
@@ -119,28 +126,29 @@ class OnnxNode(Node):
         )
 
 
-def _reads(node: Any) -> Iterator[str]:
-    """Its inputs, and what its subgraphs take from outside."""
-    yield from filter(None, node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
-        own |= {name for inner in graph.node for name in inner.output}
-        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
+def _is_rounded(x: Array) -> bool:
+    """An 8-bit float is quantised data, which keeps its type as integers do."""
+    return is_float(x) and x.itemsize > 1
+
+
+def _attribute(proto: Any) -> Any:
+    value = helper.get_attribute_value(proto)
+    return value.decode() if isinstance(value, bytes) else value
 
 
 def read_node(
     proto: Any, model: Any, opsets: Mapping[str, int], constants: Mapping[str, Array], where: str
 ) -> OnnxNode:
-    reads = list(dict.fromkeys(_reads(proto)))
-    given = {name: constants[name] for name in reads if name in constants}
-    data = proto.input[:1] if proto.op_type in _ONLY_FIRST_IS_DATA else reads
-    weights = {name: x for name, x in given.items() if is_float(x) and name in data}
+    names = list(dict.fromkeys(reads(proto)))
+    given = {name: constants[name] for name in names if name in constants}
+    data = proto.input[:1] if proto.op_type in _ONLY_FIRST_IS_DATA else names
+    weights = {name: x for name, x in given.items() if _is_rounded(x) and name in data}
     with naming(where), from_onnx(f"the node {proto.name!r} has a bad attribute"):
-        params = {each.name: helper.get_attribute_value(each) for each in proto.attribute}
+        params = {each.name: _attribute(each) for each in proto.attribute}
     return OnnxNode(
         name=proto.name,
         layer=proto.op_type,
-        inputs=tuple(name for name in reads if name not in constants),
+        inputs=tuple(name for name in names if name not in constants),
         outputs=tuple(filter(None, proto.output)),
         where=where,
         params=params,
