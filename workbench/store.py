@@ -17,7 +17,7 @@ import numpy as np
 
 from workbench.backends.base import Backend, Job, Ran
 from workbench.errors import Unsupported, WorkbenchError, require
-from workbench.files.paths import as_path, write_file
+from workbench.files.paths import as_path, check_replaceable, start_of, write_file
 from workbench.layers.record import Params
 from workbench.models.plan import Plan
 from workbench.models.trace import Maps, Row, Trace
@@ -91,6 +91,11 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
         isinstance(result, _RESULTS),
         f"save takes a case, report, sweep, trace or plan, not {type(result).__name__}.",
     )
+    path = as_path("path", path)
+    # A zip has its first member's name at byte 30.
+    check_replaceable(
+        path, "a saved result", lambda old: start_of(old).startswith(_MANIFEST.encode(), 30)
+    )
     encoder = _Encoder()
     root = encoder.encoded(result)
     document = {
@@ -103,7 +108,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(_MANIFEST, json.dumps(document, allow_nan=False))
         archive.writestr(_ARRAYS, encoder.arrays.getbuffer())
-    write_file(as_path("path", path), packed.getvalue())
+    write_file(path, packed.getvalue())
 
 
 def load(path: str | os.PathLike[str]) -> Any:

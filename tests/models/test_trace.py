@@ -153,7 +153,7 @@ def test_inputs_may_be_files_lists_or_read_only(small, x, tmp_path):
     ("inputs", "message"),
     [
         (np.zeros((4, 12, 12)), r"net.param, line 4, Convolution 'conv1'.*\(4, 12, 12\)"),
-        (np.zeros((1, 3, 12, 12)), "no batch axis"),
+        (np.zeros((2, 3, 12, 12)), "no batch axis.*list of samples"),
         (np.zeros((3, 14, 12)), "line 13, InnerProduct 'fc'"),
         (np.zeros((3, 0, 12)), "1 or more"),
         ({"dta": np.zeros(1)}, "Did you mean 'data'"),

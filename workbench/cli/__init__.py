@@ -25,8 +25,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = parser().parse_args(arguments)
     try:
+        parsed = parser().parse_args(arguments)
         return entry_point(parsed.run)(parsed)
     except (WorkbenchError, OSError) as error:
         print(

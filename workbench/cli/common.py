@@ -8,9 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from workbench.errors import require
+from workbench.files.paths import as_path, check_replaceable, start_of
 from workbench.views.page import write_page
 
 PASSED, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+_IN_EVERY_REPORT = b"font: 15px/1.45 system-ui"  # of every release, from views/page.html
 
 
 def add_command(
@@ -35,16 +38,19 @@ def add_strict(parser: Any) -> None:
 
 def add_html(parser: Any, default: str | None = None) -> None:
     text = "write a report with pictures" + f" (default: {default})" * bool(default)
-    parser.add_argument("--html", type=output_path, default=default, metavar="FILE", help=text)
+    parser.add_argument("--html", type=_report_path, default=default, metavar="FILE", help=text)
 
 
 def output_path(text: str) -> Path:
     """An argument type that refuses before the work is done, not after."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(
-            f"cannot write {text!r}: it must be a file in a folder that exists"
-        )
+    path = as_path("the output", text)
+    require(path.parent.is_dir(), f"cannot write {text!r}: its folder does not exist.")
+    return path
+
+
+def _report_path(text: str) -> Path:
+    path = output_path(text)
+    check_replaceable(path, "a report of ours", lambda old: _IN_EVERY_REPORT in start_of(old))
     return path
 
 
@@ -65,5 +71,5 @@ def _plain(value: Any) -> Any:
 
 
 def write_report(path: Path, title: str, sections: Any) -> None:
-    write_page(path, title, sections)
+    write_page(_report_path(str(path)), title, sections)
     print(f"Wrote {path}", file=sys.stderr)

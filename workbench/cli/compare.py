@@ -4,6 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.cli.common import (
     FAILED,
     PASSED,
@@ -13,7 +15,9 @@ from workbench.cli.common import (
     show,
     write_report,
 )
+from workbench.errors import require
 from workbench.files.tensor_file import read_tensor
+from workbench.models.load import holds_by_name
 from workbench.options import PACKS
 from workbench.testcases.text import parse_shapes
 from workbench.verdict.rules import RULES, compare
@@ -26,8 +30,14 @@ def add_commands(commands: Any) -> None:
     )
     for name in ("expected", "actual"):
         parser.add_argument(
-            name, type=Path, help="a .npy file, printed numbers (.txt, .csv) or raw bytes"
+            name, type=Path, help=".npy, .npz, .safetensors, .pt, .txt, .csv or raw bytes"
         )
+    parser.add_argument(
+        "--key",
+        action="append",
+        default=[],
+        help="the tensor to take from a file of several; given twice, EXPECTED's and then ACTUAL's",
+    )
     parser.add_argument("--shape", help="the unpacked shape, where the files do not give it")
     parser.add_argument(
         "--dtype", help="how ACTUAL is stored: float32, float16, bfloat16, int8, ..."
@@ -48,11 +58,21 @@ def add_commands(commands: Any) -> None:
 
 def _compare(arguments: Namespace) -> int:
     """Compare two tensor dumps under another harness's rule."""
-    expected = read_tensor(
-        arguments.expected, next(iter(parse_shapes(arguments.shape or "")), None)
-    )
+    keys, paths = arguments.key, (arguments.expected, arguments.actual)
+    require(len(keys) <= 2, "--key is given once for both files, or twice.")
+    if len(keys) < 2:
+        # Where neither file has keys, it is passed on to be refused.
+        keyed = [holds_by_name(path) for path in paths]
+        keys = [keys[0] if keys and (each or not any(keyed)) else None for each in keyed]
+    shape = next(iter(parse_shapes(arguments.shape or "")), None)
+    expected = np.atleast_1d(read_tensor(paths[0], shape, key=keys[0]))
     actual = read_tensor(
-        arguments.actual, expected.shape, arguments.dtype, arguments.layout, pack=arguments.pack
+        paths[1],
+        expected.shape,
+        arguments.dtype,
+        arguments.layout,
+        pack=arguments.pack,
+        key=keys[1],
     )
     report = compare(expected, actual, rule=arguments.rule, epsilon=arguments.epsilon)
     data = {

@@ -18,9 +18,11 @@ from workbench.cli.common import (
 )
 from workbench.errors import require
 from workbench.files.images import IMAGES
-from workbench.files.tensor_file import DTYPES, LAYOUTS, read_tensor
+from workbench.files.kinds import SHAPED, kind_of
+from workbench.files.paths import as_path, naming
+from workbench.files.tensor_file import DTYPES, LAYOUTS, read_dump, read_tensor
 from workbench.models.graph import Graph
-from workbench.models.load import Sample, load_model
+from workbench.models.load import Sample, holds_by_name, load_model
 from workbench.models.plan import plan, save_model
 from workbench.models.tracing import trace
 from workbench.numerics.precision import PRECISIONS
@@ -59,9 +61,11 @@ def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
         "inputs",
         nargs="*",
         metavar="[NAME=]FILE",
-        help="a .npy file, an image, text or raw float32. Several for one input are several samples",
+        help="a .npy, .npz, .safetensors or .pt file, an image, text or raw float32."
+        " Several for one input are several samples",
     )
-    parser.add_argument("--shape", help="of inputs that are not .npy files, such as 3,224,224")
+    parser.add_argument("--key", help="the tensor to take from a file of several (default: NAME)")
+    parser.add_argument("--shape", help="of inputs whose files do not give it, such as 3,224,224")
     for each in ("mean", "norm"):
         parser.add_argument(
             f"--{each}", nargs="+", type=float, help="an image becomes (pixel - mean) * norm"
@@ -132,13 +136,18 @@ def _loaded(arguments: Namespace) -> tuple[Graph, list[Sample] | None, dict[str,
 
 
 def _samples(model: Graph, arguments: Namespace) -> list[Sample]:
-    files: dict[str, list[Path]] = {name: [] for name in model.inputs}
+    files: dict[str, list[tuple[Path, str | None]]] = {name: [] for name in model.inputs}
     for text in arguments.inputs:
         name, _, path = text.partition("=")
-        if name not in files or not path:
-            require(len(files) == 1, f"{text!r} must be NAME=FILE, with one of {list(files)}.")
-            name, path = model.inputs[0], text
-        files[name].append(Path(path))
+        if name in files and path:
+            files[name].append((as_path(name, path), arguments.key))
+            continue
+        require(
+            len(files) == 1 or holds_by_name(text),
+            f"{text!r} must be NAME=FILE, with one of {list(files)}.",
+        )
+        for name, each in files.items():
+            each.append((as_path(name, text), arguments.key if len(files) == 1 else name))
     counts = {name: len(paths) for name, paths in files.items()}
     require(
         len(set(counts.values())) <= 1,
@@ -147,15 +156,21 @@ def _samples(model: Graph, arguments: Namespace) -> list[Sample]:
     shapes = parse_shapes(arguments.shape or "")
     require(len(shapes) <= 1, "--shape takes one shape.")
     image = {name: getattr(arguments, name) for name in ("mean", "norm", "bgr")}
-    has_images = any(path.suffix.lower() in IMAGES for paths in files.values() for path in paths)
+    has_images = any(path.suffix.lower() in IMAGES for each in files.values() for path, _ in each)
+    require(
+        has_images or not arguments.inputs or not any(image.values()),
+        "--mean, --norm and --bgr are for images.",
+    )
 
-    def read(path: Path) -> Any:
-        suffix = path.suffix.lower()
-        shape = shapes[0] if shapes and (suffix != ".npy" or len(files) == 1) else None
-        # Without any image, they are passed on to be refused.
-        return read_tensor(path, shape, **(image if suffix in IMAGES or not has_images else {}))
+    def read(name: str, path: Path, key: str | None) -> Any:
+        with naming(path):
+            kind = kind_of(path)
+        shape = shapes[0] if shapes and (kind not in SHAPED or len(files) == 1) else None
+        if kind in IMAGES:
+            return read_tensor(path, shape, **image)
+        return read_dump(path, shape, key=key if holds_by_name(path) else None, usual_key=name)[0]
 
     return [
-        dict(zip(files, map(read, paths), strict=True))
-        for paths in zip(*files.values(), strict=True)
+        {name: read(name, *file) for name, file in zip(files, sample, strict=True)}
+        for sample in zip(*files.values(), strict=True)
     ]

@@ -24,6 +24,8 @@ def read_image(path: Path, shape: Shape | None, mean: Any, norm: Any, bgr: bool)
                 not file.mode.startswith(("I", "F")),
                 "it has over 8 bits a channel. Save it as .npy.",
             )
+            frames = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)  # a phone's JPEG
+            require(frames == 1, f"it has {frames} frames or pages. Save the one that you want.")
             image = ImageOps.exif_transpose(file).convert(
                 "L" if shape and shape[-3] == 1 else "RGB"
             )

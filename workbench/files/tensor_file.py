@@ -1,19 +1,21 @@
-"""Tensors from files: .npy, raw dumps, printed numbers and images."""
+"""Tensors from files: arrays saved by numpy or PyTorch, raw dumps, printed numbers and images."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import accumulate, product
+from operator import mul
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import WorkbenchError, one_of, require
+from workbench.files.archives import ARCHIVES, read_archive, read_npy
 from workbench.files.images import IMAGES, read_image
+from workbench.files.kinds import SHAPED, check_raw, kind_of
 from workbench.files.paths import as_path, check_size, naming, read_text
-from workbench.files.text_dump import Printed, parse_numbers
+from workbench.files.text_dump import SHEETS, TEXT, Printed, parse_numbers
 from workbench.numerics.arrays import (
     MAX_ELEMENTS,
     Array,
@@ -30,7 +32,6 @@ from workbench.tensors.layout import CHANNEL_ALIGNMENT, Layout, widened, widest_
 DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int32", "int64", "float64")
 _BLOCKS = {"NCHW": 1, "NHWC": 1, **LANES}
 LAYOUTS = (*_BLOCKS, "ncnn")
-TEXT = (".txt", ".csv", ".tsv", ".log", ".text")
 
 _SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _MAX_TEXT_BYTES = 2**30
@@ -87,12 +88,14 @@ def read_tensor(
     mean: Any = None,
     norm: Any = None,
     bgr: bool = False,
+    key: str | None = None,
 ) -> Array:
-    """A tensor from a .npy file, printed numbers (.txt, .csv), an image, or else raw bytes.
+    """A tensor from a .npy, .npz, .safetensors or .pt file, printed numbers, an image or raw bytes.
 
     `shape` is the unpacked shape, channels first. `dtype` and `layout` say how the file holds it;
     layout "ncnn" is a Mat's memory, with its channel stride and `pack`. An image is resized to
-    `shape` and becomes (pixel - mean) * norm. 16-bit floats are widened to float32.
+    `shape` and becomes (pixel - mean) * norm. 16-bit floats are widened to float32. `key` chooses
+    among the tensors of a file that holds several.
     """
     path = as_path("path", path)
     if path.suffix.lower() not in IMAGES:
@@ -100,19 +103,30 @@ def read_tensor(
             mean is None and norm is None and not bgr,
             f"mean, norm and bgr are for images ({', '.join(IMAGES)}), not for {path}.",
         )
-        return read_dump(path, shape, dtype, layout, pack)[0]
+        return read_dump(path, shape, dtype, layout, pack, key)[0]
     require(
-        (dtype, layout, pack) == (None, "NCHW", 1), "dtype, layout and pack are not for images."
+        (dtype, layout, pack, key) == (None, "NCHW", 1, None),
+        "dtype, layout, pack and key are not for images.",
     )
     with naming(path):
         return read_image(path, _shape(shape), mean, norm, bgr)
 
 
 def read_dump(
-    path: Path, shape: Any, dtype: Any, layout: str, pack: int
+    path: Path,
+    shape: Any = None,
+    dtype: Any = None,
+    layout: str = "NCHW",
+    pack: int = 1,
+    key: str | None = None,
+    usual_key: str | None = None,
 ) -> tuple[Array, Printed | None]:
-    """The tensor and, if the file is text, how it was printed."""
+    """The tensor and, if the file is text, how it was printed.
+
+    `usual_key` is taken from a file of several tensors if there is no `key`.
+    """
     shape, printed = _shape(shape), None
+    is_swapped = isinstance(dtype, np.dtype) and not dtype.isnative
     dtype = dtype_name(dtype)
     dtype = one_of("dtype", _SPELLINGS.get(str(dtype), dtype), (None, *DTYPES))
     one_of("layout", layout, LAYOUTS)
@@ -120,19 +134,25 @@ def read_dump(
         one_of("pack", pack, PACKS) == 1 or layout == "ncnn", f'pack={pack} needs layout="ncnn".'
     )
     require(shape or layout == "NCHW", f"layout={layout!r} needs shape=, such as (3, 224, 224).")
+    require(isinstance(key, str | None), f"key={key!r} must be a tensor's name.")
+    reading = Reading(shape, dtype or "float32", layout, pack) if shape else None
     with naming(path):
-        if path.suffix.lower() in TEXT:
-            printed = parse_numbers(read_text(path, _MAX_TEXT_BYTES))
+        kind = kind_of(path)
+        require(key is None or kind in ARCHIVES, f"a key is for {', '.join(ARCHIVES)} files.")
+        if kind in TEXT:
+            text = read_text(path, _MAX_TEXT_BYTES)
+            printed = parse_numbers(text, kind in SHEETS, reading.counts if reading else ())
             stored = _converted(printed, dtype or "float32")
-        elif path.suffix.lower() == ".npy":
-            stored = _npy(path, dtype)
+        elif kind in SHAPED:
+            held = read_archive(path, kind, key, usual_key) if kind in ARCHIVES else read_npy(path)
+            stored = _typed(held, dtype)
+            reading = reading and replace(reading, dtype=stored.dtype.name)
         else:
-            stored = _raw(path, shape and Reading(shape, dtype or "float32", layout, pack), dtype)
-        if shape:
-            reading = Reading(shape, (printed and dtype) or stored.dtype.name, layout, pack)
+            stored = _raw(path, reading, dtype)
+            stored = stored.byteswap() if is_swapped else stored
+        if reading:
             _check_fit(reading, stored.size, "values", [reading.dtype])
-            if not printed:
-                _check_axes(reading, stored.shape)
+            _check_axes(reading, stored.shape, printed, kind in SHEETS)
             stored = reading.arranged(stored.ravel())
         return np.array(widened(stored), order="C"), printed
 
@@ -161,39 +181,29 @@ def _converted(printed: Printed, dtype: str) -> Array:
     return converted
 
 
-def _npy(path: Path, dtype: str | None) -> Array:
-    check_size(path, 8 * MAX_ELEMENTS + 2**16)
-    try:
-        # Mapped, so that a header's claim is held against the file's size before memory is taken.
-        with np.errstate(all="ignore"):
-            stored = np.lib.format.open_memmap(path, "r")
-    except Exception as error:  # numpy's header parser raises many kinds
-        raise WorkbenchError(
-            f"it is not a whole .npy file of numbers: it is truncated, or its header is wrong ({error})."
-        ) from None
+def _typed(stored: Array, dtype: str | None) -> Array:
     checked_shape("the array", stored.shape or (1,))
-    if stored.dtype.kind in "Viu" and stored.itemsize == 2 and dtype in ("float16", "bfloat16"):
+    if not stored.dtype.isnative:
+        stored = stored.astype(stored.dtype.newbyteorder("="))
+    if stored.dtype.name == "bfloat16" and dtype in (None, "bfloat16"):
+        return stored
+    is_bits = stored.dtype.name in ("void16", "int16", "uint16")
+    if is_bits and dtype in ("float16", "bfloat16"):
         return stored.view(dtype)
     require(
-        stored.dtype.str[1:] != "V2", 'its two-byte elements have no type. Try dtype="bfloat16".'
+        stored.dtype.name != "void16", 'its two-byte elements have no type. Try dtype="bfloat16".'
     )
     require(
         dtype in (None, stored.dtype.name), f"it holds {stored.dtype.name}, not dtype={dtype!r}."
     )
-    return as_array("the array", stored).astype(stored.dtype.name, copy=False)
+    return as_array("the array", stored)
 
 
 def _raw(path: Path, reading: Reading | None, dtype: str | None) -> Array:
     element = np.dtype(dtype or "float32")
     size = check_size(path, element.itemsize * MAX_ELEMENTS)
-    with path.open("rb") as file:
-        start = file.read(4096)
-    require(not start.startswith(b"\x93NUMPY"), "it is a .npy file. Give it that suffix.")
-    if not (reading and size / element.itemsize in reading.counts):
-        require(
-            not re.fullmatch(rb"[ -~\s]{16,}", start),
-            f"it looks like text. Give it one of the suffixes {', '.join(TEXT)}.",
-        )
+    fits = reading is not None and size / element.itemsize in reading.counts
+    check_raw(path, bool(reading or dtype), fits, element.itemsize)
     if reading:
         _check_fit(reading, size, "bytes", DTYPES[:4])
     require(
@@ -238,14 +248,30 @@ def _alternatives(asked: Reading, dtypes: Any) -> Iterator[Reading]:
             yield other
 
 
-def _check_axes(reading: Reading, stored: Shape) -> None:
-    """A .npy file knows its own axes. Reshaping against them would scramble it silently."""
+def _check_axes(reading: Reading, stored: Shape, printed: Printed | None, is_sheet: bool) -> None:
+    """A file may know its own axes. Reshaping against them would scramble it silently."""
     lead = int(len(reading.shape) > 3)
     moved = (*reading.shape[:lead], *reading.shape[lead + 1 :], reading.shape[lead])
     has, *forms = ([n for n in shape if n != 1] for shape in (stored, reading.shape, moved))
-    fits = [name for name, form in zip(("NCHW", "NHWC"), forms, strict=True) if form == has]
-    require(
-        len(has) <= 1 or reading.layout in fits or reading.layout not in ("NCHW", "NHWC"),
-        f"it has shape {stored}, which is not {reading.shape} in layout {reading.layout}."
-        + (f' layout="{fits[0]}" would fit.' if fits else ""),
+    if len(has) <= 1 or reading.layout not in ("NCHW", "NHWC"):
+        return
+
+    def fits(form: list[int]) -> bool:
+        """Text often has several axes printed as one."""
+        fewer, more = sorted((set(accumulate(each, mul)) for each in (has, form)), key=len)
+        return form == has or (printed is not None and fewer < more)
+
+    fitting = [name for name, form in zip(("NCHW", "NHWC"), forms, strict=True) if fits(form)]
+    if reading.layout in fitting:
+        return
+    advice = f' layout="{fitting[0]}" would fit.' if fitting else ""
+    if printed and not printed.is_nested:
+        # A printer may wrap its lines at any length, but a length that is an axis's is no accident.
+        columns, last = has[1], forms[reading.layout == "NHWC"][-1]
+        is_aligned = not (columns % last and last % columns)
+        if not fitting and columns not in reading.shape and (is_aligned or not is_sheet):
+            return
+        advice += " If its lines only wrap, read it without a shape and reshape that."
+    raise WorkbenchError(
+        f"it has shape {stored}, which is not {reading.shape} in layout {reading.layout}.{advice}"
     )

@@ -1,13 +1,18 @@
 """Numbers printed as text: by printf, numpy, PyTorch or a spreadsheet."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from workbench.errors import require
+from workbench.files.text_table import Brackets, Row, table
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FLOAT16, FLOAT32
+
+SHEETS = (".csv", ".tsv")
+TEXT = (".txt", *SHEETS, ".log", ".text")
 
 _NUMBER = re.compile(
     r"[+-]?(?:(?P<whole>[0-9]*)\.?(?P<part>[0-9]*)(?:e(?P<power>[+-]?[0-9]{1,4}))?|inf|infinity|nan)",
@@ -16,13 +21,18 @@ _NUMBER = re.compile(
 _RULE = re.compile(r"\s*(-{3,}|={3,})\s*")  # ncnn's pretty_print ends each channel with one
 _MICROSOFT = re.compile(r"1\.#(INF|IND|QNAN|SNAN)0*")
 _WRAPPING = re.compile(
-    r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*|\b(np\.)?(array|tensor)\(|\b(dtype|device|grad_fn)=[^\s,)]+|(?<=nan)\(\w*\)|(?<=[0-9.])f\b"
+    r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*|\b(np\.)?(array|tensor|float[0-9]+|u?int[0-9]+)\("
+    r"|\b(dtype|device|grad_fn|requires_grad)=[^\s,)]+|(?<=nan)\(\w*\)|(?<=[0-9.])f\b"
 )
-_SEPARATORS = re.compile(r'[\s,;\[\](){}"]+')
+_WORDS = re.compile(r'[\[\]{}]|[^\s,;\[\](){}"]+')
+_GROUPED = re.compile("[0-9][\u00a0\u2009\u202f][0-9]{3}(?![0-9])")
 _BARE_COMMA = re.compile(r"[0-9],[0-9]")
 _OTHER_SEPARATOR = re.compile(r'[0-9]"?[ \t;]+"?[+-]?[0-9]|"[+-]?[0-9]+,[0-9]')
 _ONE_WITH_A_COMMA = re.compile(r"[+-]?[0-9]+(,[0-9]+([eE][+-]?[0-9]+)?)?")
-_EMPTY_FIELD = re.compile(r"(^|[0-9.] *[,;]) *[,;][ ,;]*[+-]?[0-9.]")
+_EMPTY_FIELD = re.compile(r'(^ *[,;]|[0-9.fn]"? *[,;]) *("")? *[,;][ ,;"]*[+-]?[0-9.in]')
+_EMPTY_TAB = re.compile(r"\t *\t\s*\S")
+_CORNER = re.compile(r' *("")? *[,;]')
+_NO_FIELD = re.compile(r'\s*[,;"][\s,;"]*')
 _ACCOUNTING = re.compile(r"\([0-9.]+\)")
 _SAMPLE, _FEWEST_TELLING = 256, 4  # different values
 _BY_CHANCE = 1e-3
@@ -30,9 +40,10 @@ _BY_CHANCE = 1e-3
 
 @dataclass(frozen=True)
 class Printed:
-    values: Array  # rows by columns if the text is a table, else flat
+    values: Array  # in the shape of its brackets, or rows by columns if it is a table, or flat
     digits: int  # the most significant digits that any number has
     last_place: int  # the lowest power of ten that any number shows
+    is_nested: bool = False  # its shape is that of its brackets
 
     @property
     def is_coarse(self) -> bool:
@@ -63,10 +74,13 @@ def as_printed(values: Array) -> Printed | None:
     return printed if is_telling and chance < _BY_CHANCE else None
 
 
-def parse_numbers(text: str) -> Printed:
-    rows, digits, last_place = [], 1, 0
+def parse_numbers(text: str, is_sheet: bool = False, sizes: Collection[int] = ()) -> Printed:
+    """`sizes` are the numbers of values that are expected, if any are."""
+    rows, brackets, digits, last_place = [], Brackets(), 1, 0
     require(
-        "," not in text or not all(map(_ONE_WITH_A_COMMA.fullmatch, text.split())),
+        "," not in text
+        or not all(map(_ONE_WITH_A_COMMA.fullmatch, text.split()))
+        or (is_sheet and 2 * text.count(",") in sizes),
         "its numbers seem to have decimal or thousands commas. Print with decimal points alone;"
         " if they are two columns, put a space after each comma.",
     )
@@ -82,13 +96,20 @@ def parse_numbers(text: str) -> Printed:
             f"{at}, {line.strip()[:40]!r}, seems to have decimal or thousands commas. Print with"
             " decimal points alone, as the C locale does.",
         )
-        require(not _EMPTY_FIELD.search(line), f"{at} has an empty field before a number.")
+        require(not _GROUPED.search(line), f"{at} seems to have spaces between its thousands.")
+        require(
+            not (_EMPTY_FIELD.search(line) or (is_sheet and _EMPTY_TAB.search(line))),
+            f"{at} has an empty field before a number. If it is a NaN, write nan.",
+        )
         require(
             not _ACCOUNTING.search(line),
             f"{at} has a lone number in parentheses. If it is negative, use a minus sign.",
         )
-        words = [word for word in _SEPARATORS.split(line) if word]
-        for word in words:
+        values, is_whole = [], []
+        for word in _WORDS.findall(line):
+            brackets.add(word)
+            if word in "[]{}":
+                continue
             found = _NUMBER.fullmatch(word)
             require(
                 found and (found["whole"] is None or found["whole"] or found["part"]),
@@ -97,8 +118,13 @@ def parse_numbers(text: str) -> Printed:
             if found and found["whole"] is not None:
                 digits = max(digits, len((found["whole"] + found["part"]).lstrip("0")))
                 last_place = min(last_place, int(found["power"] or 0) - len(found["part"]))
-        if words:
-            rows.append(np.array([float(word) for word in words]))
-    require(rows, "it holds no numbers.")
-    is_table = len({len(row) for row in rows}) == 1 and min(len(rows), len(rows[0])) > 1
-    return Printed(np.stack(rows) if is_table else np.concatenate(rows), digits, last_place)
+            values.append(float(word))
+            is_whole.append(word.lstrip("+-").isdigit())
+        if values or _NO_FIELD.fullmatch(line):
+            has_corner = bool(_CORNER.match(line)) or (is_sheet and line.startswith("\t"))
+            rows.append(Row(number, np.array(values), np.array(is_whole, bool), has_corner))
+    require(any(row.values.size for row in rows), "it holds no numbers.")
+    if shape := brackets.shape():
+        flat = np.concatenate([row.values for row in rows])
+        return Printed(flat.reshape(shape), digits, last_place, is_nested=True)
+    return Printed(table(rows, is_sheet, sizes), digits, last_place)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError, require
+from workbench.files.kinds import SHAPED, kind_of
 from workbench.files.paths import as_path, naming
 from workbench.files.tensor_file import read_dump
 from workbench.files.text_dump import Printed
@@ -49,12 +50,12 @@ class Dumps(Device):
     def inputs(self) -> Sample:
         for name in self._model.inputs:
             require(
-                name in self._files and self._files[name].suffix == ".npy",
+                name in self._files and kind_of(self._files[name]) in SHAPED,
                 f"Pass inputs: {self._folder} has no .npy file for {name!r} to give its shape.",
             )
         dtype = self._reading[0]
         stored = {
-            name: read_dump(self._files[name], None, dtype, "NCHW", 1)[0]
+            name: read_dump(self._files[name], None, dtype, usual_key=name)[0]
             for name in self._model.inputs
         }
         require(
@@ -132,9 +133,9 @@ class Dumps(Device):
         if layout not in ("NCHW", "ncnn"):
             shape = self._model.batched(shape)
         path = self._files[blob]
-        if like.dtype.kind != "f" and path.suffix != ".npy":
+        if like.dtype.kind != "f" and kind_of(path) not in SHAPED:
             dtype = like.dtype.name
-        values, printed = read_dump(path, shape, dtype, layout, pack)
+        values, printed = read_dump(path, shape, dtype, layout, pack, usual_key=blob)
         self._known[blob] = printed
         if printed:
             lost = measure.energy([printed.resolution(values)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from workbench.errors import KernelError, WorkbenchError, known_names, require
+from workbench.files.paths import check_replaceable
 from workbench.layers import registry
 from workbench.layers.record import Params
 from workbench.numerics.arrays import Array, Shape, checked_shape
@@ -128,6 +130,10 @@ class Graph:
         with np.errstate(over="ignore"):
             return values.astype(np.float32)
 
+    def fitted(self, sample: dict[str, Array]) -> dict[str, Array]:
+        """All the inputs, as the model takes them. Shapes that do not fit together are refused."""
+        return sample
+
     def channels_first(self, values: Array) -> Array:
         return values
 
@@ -142,16 +148,21 @@ class Graph:
     def weight_bytes(self) -> bytes:
         raise NotImplementedError
 
-    def destinations(self, path: Path) -> list[Path]:
-        return [path]
+    def destinations(self, path: Path) -> dict[Path, Callable[[Path], object]]:
+        """The files that `save` writes, each with a test for one that an earlier save left."""
+        raise NotImplementedError
 
     def check_destination(self, path: Path) -> None:
         require(path.suffix == self.suffix, f"{path}: this model is saved as a {self.suffix} file.")
-        for each in self.destinations(path):
+        for each, is_earlier in self.destinations(path).items():
             require(
-                each.resolve() not in self.files,
+                Path(os.path.realpath(each)) not in self.files
+                and not (
+                    each.exists() and any(x.exists() and x.samefile(each) for x in self.files)
+                ),
                 f"{each} belongs to the model that was loaded. Choose another name.",
             )
+            check_replaceable(each, "from an earlier save of this model or of a plan", is_earlier)
 
     def save(self, path: Path, keep: Collection[str]) -> None:
         raise NotImplementedError

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError, known_names, require, whole_number
+from workbench.files.archives import ARCHIVES
 from workbench.files.images import IMAGES
-from workbench.files.paths import as_path
-from workbench.files.tensor_file import read_tensor
+from workbench.files.kinds import SHAPED, kind_of
+from workbench.files.paths import as_path, naming
+from workbench.files.tensor_file import read_dump
 from workbench.models.graph import Graph
-from workbench.models.readers.ncnn_model import NcnnModel, read_ncnn
+from workbench.models.readers.ncnn_model import read_ncnn
 from workbench.numerics.arrays import Array, as_array
 
 Sample = dict[str, Array]
@@ -49,6 +51,10 @@ def load_model(
         return read_onnx(path, outputs)
     require(
         path.suffix.lower() != ".bin", f"{path} holds weights. Pass the .param that goes with it."
+    )
+    require(
+        path.suffix.lower() not in (*SHAPED, ".pb", ".h5", ".tflite", ".mnn", ".gguf", ".ort"),
+        f"{path}: a {path.suffix} file is not read as a model. Convert it to .onnx or ncnn's .param.",
     )
     require(weights is None or seed is None, "Pass weights or seed, not both.")
     return read_ncnn(
@@ -90,12 +96,22 @@ def measurable(fed: list[Sample]) -> list[Sample]:
     return fed
 
 
+def holds_by_name(given: Any) -> bool:
+    """It is a file that may hold a tensor for each of a model's inputs."""
+    if not isinstance(given, str | os.PathLike):
+        return False
+    with naming(given):
+        return kind_of(as_path("inputs", given)) in ARCHIVES
+
+
 def _sample(model: Graph, given: Any) -> Sample:
+    key_is_name = len(model.inputs) > 1 and holds_by_name(given)
     if not isinstance(given, Mapping):
         require(
-            len(model.inputs) == 1, f"inputs must map each of {list(model.inputs)} to an array."
+            len(model.inputs) == 1 or key_is_name,
+            f"inputs must map each of {list(model.inputs)} to an array.",
         )
-        given = {model.inputs[0]: given}
+        given = dict.fromkeys(model.inputs, given)
     known_names("input", given, model.inputs)
     sample = {}
     for name in model.inputs:
@@ -106,12 +122,7 @@ def _sample(model: Graph, given: Any) -> Sample:
                 as_path(name, values).suffix.lower() not in IMAGES,
                 f"{values} is an image. Pass wb.read_tensor(path, shape=, mean=, norm=) for it.",
             )
-            values = read_tensor(values)
+            key = name if key_is_name else None
+            values = read_dump(as_path(name, values), key=key, usual_key=name)[0]
         sample[name] = model.fed(name, as_array(f"input {name!r}", values))
-    if isinstance(model, NcnnModel):
-        try:
-            model.shapes({name: x.shape for name, x in sample.items()})
-        except WorkbenchError as error:
-            fed = ", ".join(f"{name!r} of shape {x.shape}" for name, x in sample.items())
-            raise WorkbenchError(f"{error} The model was given {fed}.") from None
-    return sample
+    return model.fitted(sample)

@@ -2,24 +2,26 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 
-from workbench.errors import known_names, require
+from workbench.errors import WorkbenchError, known_names, require
 from workbench.files.ncnn_bin import WeightReader, encode_weights, seeded_weights
 from workbench.files.ncnn_param import FEATURE_MASK, Line, format_lines, named_params, read_lines
 from workbench.files.paths import check_size, fresh_name, naming, write_file
 from workbench.layers import registry
 from workbench.layers.record import Weight
 from workbench.models.graph import FP32_MASK, INPUT, Graph, Node, needed
-from workbench.numerics.arrays import MAX_ELEMENTS, Shape, checked_shape
+from workbench.numerics.arrays import MAX_ELEMENTS, Array, Shape, checked_shape
 
 # A layer whose mask turns 16 bits off misreads a 16-bit blob. This layer has no 16-bit form on any
 # processor, so ncnn widens the blob for it. `Cast 0=1 1=1` does the same on x86, but not on ARM.
 _WIDENER = "DeepCopy"
 # On Vulkan nothing widens the blob, so there such a layer goes to the CPU.
 _NO_VULKAN = 16
+_KEPT = FP32_MASK | _NO_VULKAN
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -41,6 +43,32 @@ class NcnnModel(Graph):
             shapes.update(zip(node.outputs, made, strict=True))
         return shapes
 
+    def fitted(self, sample: dict[str, Array]) -> dict[str, Array]:
+        """ncnn has no batch axis, but (1, 3, h, w) may be one channel with a depth of 3.
+
+        So a first axis of 1 goes if the rest is on the Input line, or if only the rest fits.
+        """
+        hints = {line.tops[0]: line.values for line in self.lines if line.layer == INPUT}
+
+        def is_batched(name: str) -> bool:
+            hint = hints[name]
+            return not hint.get(11) and sample[name].shape == (1, *map(hint.get, (2, 1, 0)))
+
+        sample = {name: x[0] if is_batched(name) else x for name, x in sample.items()}
+        ones = [name for name, x in sample.items() if x.ndim > 1 and len(x) == 1]
+        errors = []
+        for dropped in dict.fromkeys([(), tuple(ones), *combinations(ones, 1)]):
+            tried = {name: x[0] if name in dropped else x for name, x in sample.items()}
+            try:
+                self.shapes({name: x.shape for name, x in tried.items()})
+                return tried
+            except WorkbenchError as error:
+                errors.append(error)
+        fed = ", ".join(f"{name!r} of shape {x.shape}" for name, x in sample.items())
+        is_deep = any(x.ndim > 3 for x in sample.values())
+        advice = " For a batch, pass a list of samples." if is_deep and not ones else ""
+        raise WorkbenchError(f"{errors[is_deep and bool(ones)]} The model was given {fed}.{advice}")
+
     def weight_bytes(self) -> bytes:
         return self.data
 
@@ -58,7 +86,7 @@ class NcnnModel(Graph):
                     )
                     if blob not in wide:
                         lines.append(Line(_WIDENER, bottoms[-1], (blob,), (bottoms[-1],), {}))
-                mask = line.values.get(FEATURE_MASK, 0) | FP32_MASK | _NO_VULKAN
+                mask = line.values.get(FEATURE_MASK, 0) | _KEPT
                 line = replace(
                     line, bottoms=tuple(bottoms), values={**line.values, FEATURE_MASK: mask}
                 )
@@ -67,12 +95,27 @@ class NcnnModel(Graph):
             lines.append(line)
         return format_lines(lines)
 
-    def destinations(self, path: Path) -> list[Path]:
-        return [path, path.with_suffix(".bin")]
+    def destinations(self, path: Path) -> dict[Path, Callable[[Path], object]]:
+        # A .bin says nothing of itself, so other weights are replaced only beside one of our plans.
+        def holds(data: bytes) -> Callable[[Path], object]:
+            return lambda old: _is_a_saved_plan(path) or old.read_bytes() == data
+
+        return {path: holds(self.text().encode()), path.with_suffix(".bin"): holds(self.data)}
 
     def save(self, path: Path, keep: Collection[str]) -> None:
         write_file(path.with_suffix(".bin"), self.data)
         write_file(path, self.text(keep).encode())
+
+
+def _is_a_saved_plan(path: Path) -> bool:
+    """It keeps a layer in fp32, and is spelled as we would spell it."""
+    try:
+        lines = list(read_lines(path).values())
+    except WorkbenchError:
+        return False
+    masks = (line.values.get(FEATURE_MASK) for line in lines)
+    is_planned = any(isinstance(mask, int) and mask & _KEPT == _KEPT for mask in masks)
+    return is_planned and path.read_bytes() == format_lines(lines).encode()
 
 
 def read_ncnn(

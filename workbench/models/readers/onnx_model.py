@@ -1,6 +1,6 @@
 """An ONNX model as a graph."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from workbench.numerics.arrays import MAX_ELEMENTS, Array, Shape, is_float
 from workbench.numerics.formats import FORMATS
 
 _MAX_BYTES = 2**31  # protobuf's own limit
+_SAVED = onnx.ModelProto(metadata_props=[{"key": "saved_by", "value": "kernel-workbench"}])
 # On constants these only make more constants, and none larger than they were given.
 _FOLDED = ("Constant", "Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -60,10 +61,20 @@ class OnnxModel(Graph):
     def batched(self, shape: Shape) -> Shape:
         return shape if len(shape) > 3 else (*shape, 1, 1, 1)[:4]
 
+    def destinations(self, path: Path) -> dict[Path, Callable[[Path], object]]:
+        def is_earlier(old: Path) -> bool:
+            data = old.read_bytes()
+            return _SAVED.SerializeToString() in data or data == self._serialized(path)
+
+        return {path: is_earlier}
+
     def save(self, path: Path, keep: Collection[str]) -> None:
-        with naming(path), from_onnx("it cannot be written"):
-            data = _with_initializers(self.proto).SerializeToString()
-        write_file(path, data)
+        data, mark = self._serialized(path), _SAVED.SerializeToString()
+        write_file(path, data if mark in data else data + mark)  # protobufs merge when joined
+
+    def _serialized(self, path: Path) -> bytes:
+        with from_onnx(f"{path}: it cannot be written"):
+            return _with_initializers(self.proto).SerializeToString()
 
 
 def _with_initializers(model: Any) -> Any:
