@@ -92,9 +92,13 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
         f"save takes a case, report, sweep, trace or plan, not {type(result).__name__}.",
     )
     path = as_path("path", path)
-    # A zip has its first member's name at byte 30.
+    # A zip has its first member's name at byte 30. A damaged result is known by its suffix.
     check_replaceable(
-        path, "a saved result", lambda old: start_of(old).startswith(_MANIFEST.encode(), 30)
+        path,
+        "a saved result",
+        lambda old: (
+            old.resolve().suffix == ".wb" or start_of(old).startswith(_MANIFEST.encode(), 30)
+        ),
     )
     encoder = _Encoder()
     root = encoder.encoded(result)

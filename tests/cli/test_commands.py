@@ -96,3 +96,22 @@ def test_the_demo(tmp_path, capsys):
     assert main(["demo", "--html", str(tmp_path / "demo.html")]) == 0
     assert "lane: every bad element has c mod 8 = 7" in capsys.readouterr().out
     assert (tmp_path / "demo.html").read_text().count("<img") == 4
+
+
+def test_compare_reads_archives_by_key(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    x = wb.case("ReLU", (3, 4, 5)).inputs[0]
+    np.savez("a.npz", x)
+    np.savez_compressed("b.npz", x)
+    np.savez("both.npz", same=x, other=x + 1)
+    np.save("x.npy", x)
+    for arguments, status, words in [
+        ("a.npz b.npz", 0, "PASS"),
+        ("x.npy both.npz --key same", 0, "PASS"),
+        ("both.npz x.npy --key other", 1, "FAIL"),
+        ("both.npz both.npz --key same --key other", 1, "FAIL"),
+        ("a.npz both.npz", 2, "'same', 'other'"),
+        ("x.npy x.npy --key same", 2, "a key is for"),
+    ]:
+        assert main(["compare", *arguments.split()]) == status, arguments
+        assert words in "".join(capsys.readouterr())

@@ -156,10 +156,17 @@ def _samples(model: Graph, arguments: Namespace) -> list[Sample]:
     shapes = parse_shapes(arguments.shape or "")
     require(len(shapes) <= 1, "--shape takes one shape.")
     image = {name: getattr(arguments, name) for name in ("mean", "norm", "bgr")}
-    has_images = any(path.suffix.lower() in IMAGES for each in files.values() for path, _ in each)
+    given = [file for each in files.values() for file in each]
+    has_images = any(path.suffix.lower() in IMAGES for path, _ in given)
     require(
         has_images or not arguments.inputs or not any(image.values()),
         "--mean, --norm and --bgr are for images.",
+    )
+    require(
+        arguments.key is None
+        or any(key == arguments.key and holds_by_name(path) for path, key in given),
+        "--key is for an input whose file holds several tensors, given as NAME=FILE if the model"
+        " has several inputs.",
     )
 
     def read(name: str, path: Path, key: str | None) -> Any:

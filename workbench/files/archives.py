@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
-from workbench.errors import WorkbenchError, known_names, require
+from workbench.errors import WorkbenchError, is_out_of_memory, known_names, require
 from workbench.files.paths import check_size
 from workbench.numerics.arrays import MAX_ELEMENTS, Array, checked_shape
 
@@ -55,6 +55,8 @@ def _reading(kind: str) -> Iterator[None]:
     except (WorkbenchError, PermissionError):
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise WorkbenchError(
             f"it is not a whole {kind}: it is truncated, or its header is wrong ({error!s:.200})."
         ) from None

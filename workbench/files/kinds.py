@@ -29,7 +29,8 @@ _OTHERS = (
      " ".join((*IMAGES, ".gif .heic .avif .exr .svg .ico .pbm .pfm")),
      rb"GIF8[79]a|\x89PNG|\xff\xd8\xff[\xe0\xe1\xdb\xee]|II\*\0|MM\0\*|P[56]\s+\d+\s+\d+\s"),
     ("sound or video", ".wav .mp3 .flac .ogg .mp4 .avi .mov .webm", rb"RIFF|fLaC|OggS|.{4}ftyp"),
-    ("an HDF5 or MATLAB file", ".h5 .hdf5 .nc .mat", rb"\x89HDF|MATLAB \d"),
+    # Not .mat, which is also the natural name for the dump of an ncnn Mat.
+    ("an HDF5 or MATLAB file", ".h5 .hdf5 .nc", rb"\x89HDF|MATLAB \d"),
     ("a document or a table in another format",
      ".json .jsonl .yaml .yml .xml .html .md .pdf .xls .xlsx .ods .parquet .feather .arrow .db",
      rb"%PDF|PAR1|ARROW1|SQLite|\xd0\xcf\x11\xe0"),

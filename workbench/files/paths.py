@@ -92,7 +92,7 @@ def write_file(path: Path, data: bytes) -> None:
         try:
             with partial.open("xb") as file:
                 if old:
-                    with suppress(PermissionError):
+                    with suppress(OSError):  # only root may give a file away
                         os.chown(partial, old.st_uid, old.st_gid)
                     shutil.copymode(target, partial)
                 file.write(data)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.errors import require
-from workbench.files.text_table import Brackets, Row, table
+from workbench.files.text_table import Brackets, Row, empty_field, table
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FLOAT16, FLOAT32
 
@@ -18,7 +18,9 @@ _NUMBER = re.compile(
     r"[+-]?(?:(?P<whole>[0-9]*)\.?(?P<part>[0-9]*)(?:e(?P<power>[+-]?[0-9]{1,4}))?|inf|infinity|nan)",
     re.IGNORECASE,
 )
-_RULE = re.compile(r"\s*(-{3,}|={3,})\s*")  # ncnn's pretty_print ends each channel with one
+# ncnn's pretty_print ends each channel with a rule, and Excel is told the separator with sep=.
+_RULE = re.compile(r"\s*(-{3,}|={3,}|sep=.)\s*")
+_NAME = re.compile(r"(?!(nan?|n/a|null|none|inf|infinity|true|false)$|.*\d\.\d)[^\W\d][^:=]*", re.I)
 _MICROSOFT = re.compile(r"1\.#(INF|IND|QNAN|SNAN)0*")
 _WRAPPING = re.compile(
     r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*|\b(np\.)?(array|tensor|float[0-9]+|u?int[0-9]+)\("
@@ -32,7 +34,7 @@ _ONE_WITH_A_COMMA = re.compile(r"[+-]?[0-9]+(,[0-9]+([eE][+-]?[0-9]+)?)?")
 _EMPTY_FIELD = re.compile(r'(^ *[,;]|[0-9.fn]"? *[,;]) *("")? *[,;][ ,;"]*[+-]?[0-9.in]')
 _EMPTY_TAB = re.compile(r"\t *\t\s*\S")
 _CORNER = re.compile(r' *("")? *[,;]')
-_NO_FIELD = re.compile(r'\s*[,;"][\s,;"]*')
+_NO_FIELD = re.compile(r' *[,;"\t][\s,;"]*')
 _ACCOUNTING = re.compile(r"\([0-9.]+\)")
 _SAMPLE, _FEWEST_TELLING = 256, 4  # different values
 _BY_CHANCE = 1e-3
@@ -89,6 +91,11 @@ def parse_numbers(text: str, is_sheet: bool = False, sizes: Collection[int] = ()
         line = _WRAPPING.sub(" ", line).replace("\u2212", "-")
         if _RULE.fullmatch(line):
             continue
+        has_corner = bool(_CORNER.match(line)) or (is_sheet and line.startswith("\t"))
+        if is_sheet and not rows and (names := _count_names(line)):
+            zeros = np.zeros(names, bool)
+            rows.append(Row(number, zeros, zeros, has_corner, is_names=True))
+            continue
         at = f"line {number}"
         require("..." not in line, f"{at} has '...': the printer left values out. Print them all.")
         require(
@@ -99,7 +106,7 @@ def parse_numbers(text: str, is_sheet: bool = False, sizes: Collection[int] = ()
         require(not _GROUPED.search(line), f"{at} seems to have spaces between its thousands.")
         require(
             not (_EMPTY_FIELD.search(line) or (is_sheet and _EMPTY_TAB.search(line))),
-            f"{at} has an empty field before a number. If it is a NaN, write nan.",
+            empty_field(number),
         )
         require(
             not _ACCOUNTING.search(line),
@@ -121,10 +128,17 @@ def parse_numbers(text: str, is_sheet: bool = False, sizes: Collection[int] = ()
             values.append(float(word))
             is_whole.append(word.lstrip("+-").isdigit())
         if values or _NO_FIELD.fullmatch(line):
-            has_corner = bool(_CORNER.match(line)) or (is_sheet and line.startswith("\t"))
-            rows.append(Row(number, np.array(values), np.array(is_whole, bool), has_corner))
-    require(any(row.values.size for row in rows), "it holds no numbers.")
+            ends_empty = line.rstrip(" ").endswith((",", ";", "\t", '""'))
+            rows.append(Row(number, np.array(values), np.array(is_whole), has_corner, ends_empty))
+    numbers = [row.values for row in rows if not row.is_names]
+    require(any(map(len, numbers)), "it holds no numbers.")
     if shape := brackets.shape():
-        flat = np.concatenate([row.values for row in rows])
+        flat = np.concatenate(numbers)
         return Printed(flat.reshape(shape), digits, last_place, is_nested=True)
     return Printed(table(rows, is_sheet, sizes), digits, last_place)
+
+
+def _count_names(line: str) -> int:
+    """How many columns the line names: 0 unless it is all different words, and none is a value."""
+    names = [name for field in re.split(r"[,;\t]", line) if (name := field.strip().strip('"'))]
+    return len(names) if len(set(names)) == len(names) and all(map(_NAME.fullmatch, names)) else 0

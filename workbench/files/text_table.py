@@ -20,6 +20,8 @@ class Row:
     values: Array
     is_whole: Array  # for each value: it is printed as an integer
     has_corner: bool  # it starts with an empty field, as a header above an index does
+    ends_empty: bool = False  # with a separator, or with a NaN as pandas writes it
+    is_names: bool = False  # a header of words; `values` has a zero for each
 
 
 class Brackets:
@@ -65,63 +67,111 @@ def table(rows: Sequence[Row], is_sheet: bool, sizes: Collection[int]) -> Array:
     out where those or the text prove them, and a doubt is an error.
     """
     filled = [row for row in rows if row.values.size]
-    for row in filled[1:]:
-        require(not row.has_corner, f"line {row.line} has an empty field before a number.")
-    has_header, has_index = _labels(filled, is_sheet, sizes)
+    first, *rest = filled
+    for row in rest:
+        require(not row.has_corner, empty_field(row.line))
+    is_header = first.is_names or _may_be_header(first, rest)
+    require(is_header or not first.has_corner, empty_field(first.line))
+    has_index = first.has_corner or (
+        is_header
+        and _may_have_index(rest)
+        and len(rest[0].values) == len(first.values) + 1
+        and (first.is_names or _count(filled) not in sizes)
+    )
+    if is_sheet and (first.is_names or has_index or not sizes):
+        _check_widths(rows, filled, has_index)
+    elif is_sheet and _count(filled) in sizes:
+        _check_no_label_fills_a_gap(rows, filled)
+    has_header = first.is_names or has_index or (is_header and _has_header(filled, is_sheet, sizes))
     data = filled[has_header:]
-    widest = max(len(row.values) for row in filled)
-    if is_sheet and not sizes:  # where a NaN is an empty field
-        for row in rows:
-            require(
-                len(row.values) == widest or not data[0].line <= row.line <= data[-1].line,
-                f"line {row.line} has {len(row.values)} values, and others have {widest}. Write nan"
-                " in empty fields or, if the lines only wrap, give the tensor's shape.",
-            )
+    has_index = has_index or _has_index(data, is_sheet, sizes)
     values = [row.values[has_index:] for row in data]
     is_table = len(set(map(len, values))) == 1 and min(len(values), len(values[0])) > 1
     return np.stack(values) if is_table else np.concatenate(values)
+
+
+def empty_field(line: int) -> str:
+    return f"line {line} has an empty field before a number. If it is a NaN, write nan."
+
+
+def _count(rows: Sequence[Row]) -> int:
+    return sum(len(row.values) for row in rows)
 
 
 def _counts_up(values: Any, is_whole: Any, starts: Collection[int]) -> bool:
     return all(is_whole) and values[0] in starts and bool((np.diff(values) == 1).all())
 
 
-def _labels(rows: Sequence[Row], is_sheet: bool, sizes: Collection[int]) -> tuple[bool, bool]:
-    """Whether the first row is a header, and whether the first column is an index."""
-    first, *rest = rows
-    width, total = len(first.values), sum(len(row.values) for row in rows)
+def _may_be_header(first: Row, rest: Sequence[Row]) -> bool:
+    return bool(rest) and _counts_up(first.values, first.is_whole, (0,))
 
-    def may_have_index(body: Sequence[Row]) -> bool:
-        column = [row.values[0] for row in body], [row.is_whole[0] for row in body]
-        widths = {len(row.values) for row in body}
-        return len(body) > 1 and len(widths) == 1 and widths != {1} and _counts_up(*column, (0, 1))
 
-    may_have_header = bool(rest) and _counts_up(first.values, first.is_whole, (0,))
-    is_over_index = may_have_header and all(len(row.values) == width + 1 for row in rest)
-    if first.has_corner:
-        require(is_over_index, f"line {first.line} has an empty field before a number.")
-    if first.has_corner or (is_over_index and may_have_index(rest) and total not in sizes):
-        return True, True
-    if sizes:
-        if total in sizes:
-            return False, False
-        has_header = may_have_header and total - width in sizes
-        return has_header, not has_header and may_have_index(rows) and total - len(rows) in sizes
-    # A header does not go on counting in the next line, as the data of np.arange does.
-    if may_have_header and not _counts_up([*first.values, *rest[0].values], rest[0].is_whole, (0,)):
-        # pandas prints every float with a point.
-        is_apart = width > 1 and not any(row.is_whole.any() for row in rest)
-        if is_sheet and is_apart:
-            return True, False
+def _counts_on(first: Row, second: Row) -> bool:
+    """As the data of np.arange does, and a header does not."""
+    return _counts_up([*first.values, *second.values], second.is_whole, (0,))
+
+
+def _first_column_counts(rows: Sequence[Row]) -> bool:
+    return _counts_up([row.values[0] for row in rows], [row.is_whole[0] for row in rows], (0, 1))
+
+
+def _may_have_index(rows: Sequence[Row]) -> bool:
+    widths = {len(row.values) for row in rows}
+    return len(widths) == 1 and widths != {1} and _first_column_counts(rows)
+
+
+def _check_widths(rows: Sequence[Row], filled: Sequence[Row], has_index: bool) -> None:
+    first, last = filled[0], filled[-1]
+    width = len(first.values) + has_index
+    for row in rows:
         require(
-            not (is_sheet or is_apart),
-            f"line {first.line} counts from 0, so it may be data or a header as pandas writes it."
-            f" {_GIVE_SHAPE}, or save with header=False.",
+            len(row.values) == width or not first.line < row.line <= last.line,
+            f"line {row.line} has {len(row.values)} values, and line {first.line} has"
+            f" {len(first.values)} {'names' if first.is_names else 'values'}. Write nan in empty"
+            " fields, start a title with # or, if the lines only wrap, give the tensor's shape.",
         )
+
+
+def _check_no_label_fills_a_gap(rows: Sequence[Row], filled: Sequence[Row]) -> None:
+    """As many labels as empty fields leave the count of values as it should be."""
+    first, *rest = filled
+    has_labels = (_may_be_header(first, rest) and not _counts_on(first, rest[0])) or (
+        1 < len(filled) < _count(filled) and _first_column_counts(filled)
+    )
+    for row in rows:
+        require(
+            not (has_labels and row.ends_empty),
+            f"line {row.line} ends in an empty field, and the first row or column may be labels."
+            " If the field is a NaN, write nan. If not, remove the separator.",
+        )
+
+
+def _has_header(rows: Sequence[Row], is_sheet: bool, sizes: Collection[int]) -> bool:
+    """Whether a first row of 0, 1, 2, ... is one."""
+    first, *rest = rows
+    if sizes:
+        return _count(rows) not in sizes and _count(rest) in sizes
+    if _counts_on(first, rest[0]):
+        return False
+    # pandas prints every float with a point.
+    is_apart = len(first.values) > 1 and not any(row.is_whole.any() for row in rest)
     require(
-        not may_have_index(rows)
-        or (any(row.is_whole[1:].any() for row in rows) and not (is_sheet and len(rows) > 2)),
+        is_sheet == is_apart,
+        f"line {first.line} counts from 0, so it may be data or a header as pandas writes it."
+        f" {_GIVE_SHAPE}, or save with header=False.",
+    )
+    return is_apart
+
+
+def _has_index(rows: Sequence[Row], is_sheet: bool, sizes: Collection[int]) -> bool:
+    """Whether the first column is one, where no header says so."""
+    if len(rows) < 2 or not _may_have_index(rows):
+        return False
+    if sizes:
+        return _count(rows) not in sizes and _count(rows) - len(rows) in sizes
+    require(
+        any(row.is_whole[1:].any() for row in rows) and not (is_sheet and len(rows) > 2),
         f"its first column counts up, so it may be data or an index. {_GIVE_SHAPE}, or save with"
         " index=False.",
     )
-    return False, False
+    return False

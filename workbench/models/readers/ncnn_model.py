@@ -46,13 +46,13 @@ class NcnnModel(Graph):
     def fitted(self, sample: dict[str, Array]) -> dict[str, Array]:
         """ncnn has no batch axis, but (1, 3, h, w) may be one channel with a depth of 3.
 
-        So a first axis of 1 goes if the rest is on the Input line, or if only the rest fits.
+        So a first axis of 1 goes if the Input line has 3 channels, or if only the rest fits.
         """
         hints = {line.tops[0]: line.values for line in self.lines if line.layer == INPUT}
 
         def is_batched(name: str) -> bool:
-            hint = hints[name]
-            return not hint.get(11) and sample[name].shape == (1, *map(hint.get, (2, 1, 0)))
+            channels, depth = hints[name].get(2), hints[name].get(11)
+            return not depth and sample[name].shape[:-2] == (1, channels)
 
         sample = {name: x[0] if is_batched(name) else x for name, x in sample.items()}
         ones = [name for name, x in sample.items() if x.ndim > 1 and len(x) == 1]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from workbench.errors import known_names, require
@@ -18,7 +19,6 @@ from workbench.numerics.arrays import MAX_ELEMENTS, Array, Shape, is_float
 from workbench.numerics.formats import FORMATS
 
 _MAX_BYTES = 2**31  # protobuf's own limit
-_SAVED = onnx.ModelProto(metadata_props=[{"key": "saved_by", "value": "kernel-workbench"}])
 # On constants these only make more constants, and none larger than they were given.
 _FOLDED = ("Constant", "Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -62,19 +62,23 @@ class OnnxModel(Graph):
         return shape if len(shape) > 3 else (*shape, 1, 1, 1)[:4]
 
     def destinations(self, path: Path) -> dict[Path, Callable[[Path], object]]:
-        def is_earlier(old: Path) -> bool:
-            data = old.read_bytes()
-            return _SAVED.SerializeToString() in data or data == self._serialized(path)
+        def is_this_network(old: Path) -> bool:
+            try:
+                nodes = onnx.load(old, "protobuf", load_external_data=False).graph.node
+            except DecodeError:
+                return False
+            return _wiring(nodes) == _wiring(_with_initializers(self.proto).graph.node)
 
-        return {path: is_earlier}
+        return {path: is_this_network}
 
     def save(self, path: Path, keep: Collection[str]) -> None:
-        data, mark = self._serialized(path), _SAVED.SerializeToString()
-        write_file(path, data if mark in data else data + mark)  # protobufs merge when joined
+        with naming(path), from_onnx("it cannot be written"):
+            data = _with_initializers(self.proto).SerializeToString()
+        write_file(path, data)
 
-    def _serialized(self, path: Path) -> bytes:
-        with from_onnx(f"{path}: it cannot be written"):
-            return _with_initializers(self.proto).SerializeToString()
+
+def _wiring(nodes: Any) -> list[tuple[str, ...]]:
+    return [(node.op_type, node.name, *node.input, *node.output) for node in nodes]
 
 
 def _with_initializers(model: Any) -> Any:
