@@ -51,7 +51,7 @@ def test_the_command_takes_archives(written, tmp_path, monkeypatch, capsys):
     command = ["trace", "net.param"]
     for inputs, y in [(["in.npz"], 3), (["a=in.npz", "b=b.npy", "--key", "other"], 8)]:
         assert main([*command, *inputs, "--json"]) == 0
-        assert json.loads(capsys.readouterr().out)["rows"][-1]["high"] == y
+        assert json.loads(capsys.readouterr().out)["layers"][-1]["high"] == y
     for inputs in (["in.npz"], ["a=b.npy", "b=b.npy"]):
         assert main([*command, *inputs, "--key", "other"]) == 2
         assert "--key is for" in capsys.readouterr().err

@@ -65,6 +65,7 @@ def _reading(kind: str) -> Iterator[None]:
 def _npz(path: Path, choose: Choice) -> Array:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         key = choose(archive.files)
+        assert archive.zip
         size = archive.zip.getinfo(f"{key}.npy").file_size
         require(size <= _MAX_BYTES, f"{key!r} unpacks to over the limit of {_MAX_BYTES:,} bytes.")
         return archive[key]

@@ -55,7 +55,7 @@ def check_raw(path: Path, is_described: bool, fits: bool, itemsize: int) -> None
     """A shape or a type says that the user means raw bytes. Raw bytes that fit may start anyhow."""
     start, suffix = start_of(path), path.suffix.lower()
     read = f"A tensor is read from {', '.join((*SHAPED, *TEXT))} or raw bytes."
-    for what, suffixes, form in _OTHERS:
+    for what, suffixes, _ in _OTHERS:
         if suffix in suffixes.split():
             raise WorkbenchError(f"a {suffix} file is {what}. {read}")
     for what, _, form in _OTHERS:

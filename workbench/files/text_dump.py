@@ -78,7 +78,8 @@ def as_printed(values: Array) -> Printed | None:
 
 def parse_numbers(text: str, is_sheet: bool = False, sizes: Collection[int] = ()) -> Printed:
     """`sizes` are the numbers of values that are expected, if any are."""
-    rows, brackets, digits, last_place = [], Brackets(), 1, 0
+    rows: list[Row] = []
+    brackets, digits, last_place = Brackets(), 1, 0
     require(
         "," not in text
         or not all(map(_ONE_WITH_A_COMMA.fullmatch, text.split()))
