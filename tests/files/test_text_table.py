@@ -86,6 +86,7 @@ def test_data_that_counts_up_is_data(tmp_path):
         ("True,False\n1.5,2.5", "line 1 has 'True'"),
         ("about 1.5\n2.5", "line 1 has 'about'"),
         ("My results\n1.5,2.5", "line 2 has 2 values, and line 1 has 1 names"),
+        ("Results,,\n,,\na,b,c\n1.5,2.5,3.5", "line 1 has 'Results'.*start it with #"),
         ("a,b\n", "no numbers"),
         ("1.5,2.5\n3.5,\n5.5,6.5", "line 2 has 1 values.*Write nan"),
     ],

@@ -1,8 +1,9 @@
 """Numbers printed as text: by printf, numpy, PyTorch or a spreadsheet."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -27,6 +28,7 @@ _WRAPPING = re.compile(
     r"|\b(dtype|device|grad_fn|requires_grad)=[^\s,)]+|(?<=nan)\(\w*\)|(?<=[0-9.])f\b"
 )
 _WORDS = re.compile(r'[\[\]{}]|[^\s,;\[\](){}"]+')
+_FIELDS = re.compile(r"[,;\t]")
 _GROUPED = re.compile("[0-9][\u00a0\u2009\u202f][0-9]{3}(?![0-9])")
 _BARE_COMMA = re.compile(r"[0-9],[0-9]")
 _OTHER_SEPARATOR = re.compile(r'[0-9]"?[ \t;]+"?[+-]?[0-9]|"[+-]?[0-9]+,[0-9]')
@@ -87,13 +89,14 @@ def parse_numbers(text: str, is_sheet: bool = False, sizes: Collection[int] = ()
         "its numbers seem to have decimal or thousands commas. Print with decimal points alone;"
         " if they are two columns, put a space after each comma.",
     )
-    for number, line in enumerate(text.split("\n"), 1):
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
         line = _MICROSOFT.sub(lambda found: "inf" if found[1] == "INF" else "nan", line)
         line = _WRAPPING.sub(" ", line).replace("\u2212", "-")
         if _RULE.fullmatch(line):
             continue
         has_corner = bool(_CORNER.match(line)) or (is_sheet and line.startswith("\t"))
-        if is_sheet and not rows and (names := _count_names(line)):
+        if is_sheet and not rows and (names := _count_names(line, islice(lines, number, None))):
             zeros = np.zeros(names, bool)
             rows.append(Row(number, zeros, zeros, has_corner, is_names=True))
             continue
@@ -139,7 +142,11 @@ def parse_numbers(text: str, is_sheet: bool = False, sizes: Collection[int] = ()
     return Printed(table(rows, is_sheet, sizes), digits, last_place)
 
 
-def _count_names(line: str) -> int:
+def _count_names(line: str, following: Iterable[str]) -> int:
     """How many columns the line names: 0 unless it is all different words, and none is a value."""
-    names = [name for field in re.split(r"[,;\t]", line) if (name := field.strip().strip('"'))]
-    return len(names) if len(set(names)) == len(names) and all(map(_NAME.fullmatch, names)) else 0
+    names = [name for field in _FIELDS.split(line) if (name := field.strip().strip('"'))]
+    if not names or len(set(names)) < len(names) or not all(map(_NAME.fullmatch, names)):
+        return 0
+    below = _FIELDS.split(next(filter(str.strip, following), ""))
+    is_title = len(names) == 1 and len(below) > 2  # one name may be above an index and a column
+    return 0 if is_title else len(names)
