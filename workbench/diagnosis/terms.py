@@ -1,6 +1,7 @@
 """Name the term that a probe has narrowed a fault down to."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
 
@@ -35,10 +36,22 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
     else:
         index, terms = [int(i) for i in np.unravel_index(term, shape)], np.ones(shape, bool)
         for axis, length in enumerate(shape):
-            others = {0, length // 2, length - 1} - {index[axis]}
-            moved = ((*index[:axis], other, *index[axis + 1 :]) for other in others)
-            if not all(is_wrong(int(np.ravel_multi_index(each, shape))) for each in moved):
-                terms &= np.indices(shape)[axis] == index[axis]
+
+            def is_wrong_at(other: int, axis: int = axis) -> bool:
+                moved = (*index[:axis], other, *index[axis + 1 :])
+                return is_wrong(int(np.ravel_multi_index(moved, shape)))
+
+            along = np.indices(shape)[axis]
+            if (
+                is_wrong_at(length - 1)
+                and not is_wrong_at(length // 2)
+                and index[axis] > length // 2
+            ):
+                terms &= along >= bisect_left(
+                    range(length), True, length // 2, index[axis], key=is_wrong_at
+                )
+            elif not all(map(is_wrong_at, {0, length // 2, length - 1})):
+                terms &= along == index[axis]
         mutant = without(node, terms)
     right = [each for each in (count // 2, 0, count - 1) if not is_wrong(each)]
     if not right or (terms.all() if term < count else len(right) < 3):

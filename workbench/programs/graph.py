@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import linecache
 import math
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -209,7 +210,9 @@ def _quoted(code: CodeType, offset: int) -> str:
     line = linecache.getline(code.co_filename, first or 0).encode()
     text = line[start : end if first == last else None].decode().strip()
     if first != last or len(text) > _LONGEST_QUOTE:
-        text = f"{text.partition('(')[0][:_LONGEST_QUOTE]}(...)"
+        call = re.match(r"[\w.]+(?=\()", text) if first != last or text.endswith(")") else None
+        # The operation that was done last stands at the end.
+        text = f"{call[0]}(...)" if call else f"...{text[3 - _LONGEST_QUOTE :]}"
     file = Path(code.co_filename)
     is_a_cell = file.parent.name.startswith("ipykernel_") or file.name.startswith("<")
     place = f"line {first} of {code.co_name}" if is_a_cell else f"{file.name}:{first}"

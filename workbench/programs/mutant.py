@@ -28,14 +28,17 @@ class Mutant:
     drops: bool = False  # it leaves out terms of its node
     applies: Callable[[Precision], bool] = lambda precision: True
     is_likely: Callable[[float], bool] = lambda amount: amount != 0  # may a fit end at this amount
-    also: tuple["Mutant", ...] = ()  # the same slip at other nodes, none of which follows another
+    also: tuple["Mutant", ...] = ()  # the same slip at other nodes
 
     def outputs(self, program: Program, values: Values, amount: float = 1.0) -> list[Array]:
+        changed = {}
         with np.errstate(all="ignore"):
-            wrong = np.broadcast_to(self.change(values), self.node.shape)
-            if amount != 1:
-                wrong = values[self.node] + amount * (wrong - values[self.node])
-            changed = {self.node: wrong} | {each.node: each.change(values) for each in self.also}
+            for each in (self, *self.also):
+                right, wrong = (
+                    values[each.node],
+                    np.broadcast_to(each.change(values), each.node.shape),
+                )
+                changed[each.node] = wrong if amount == 1 else right + amount * (wrong - right)
         later = dict.fromkeys(changed)
         for node in program.live:
             if not later.keys().isdisjoint(node.operands):

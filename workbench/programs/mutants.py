@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -32,6 +33,15 @@ _NEUTRAL = {"sum": 0.0, "max": -np.inf, "min": np.inf, "prod": 1.0}
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
 _EXP_OVERFLOWS = 89
 _DEEPEST = 24  # operations before a sum, through which padding is followed
+_LOOKALIKES: dict[str, dict[str, Callable[[Array], Array]]] = {
+    "exp": {"exp2": np.exp2},
+    "log": {"log2": np.log2},
+    "sin": {"minus sin": lambda x: -np.sin(x), "cos": np.cos},
+    "sigmoid": {
+        "GELU's normal distribution": lambda x: (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2
+    },
+    "erf": {"sigmoid(1.702 x)": lambda x: 1 / (1 + np.exp(-1.702 * x))},
+}
 ZEROS = "the output is all zeros"
 _OUTPUT = "the output"
 _LOOP = "Check the bounds and the start of the loop over it."
@@ -52,6 +62,8 @@ def mutants(program: Program) -> list[Mutant]:
 def suspects(program: Program) -> Iterator[Mutant]:
     """Those and their variants, to fit to an error."""
     yield from (each for each in mutants(program) if each.kind)
+    first, *others = (_scaled(node, _OUTPUT) for node in dict.fromkeys(program.outputs))
+    yield from [replace(first, also=tuple(others))] * bool(others)
     yield from map(_offset, dict.fromkeys(program.outputs))
     yield from other_heads(program)
     for node in program.typical:
@@ -64,6 +76,8 @@ def suspects(program: Program) -> Iterator[Mutant]:
                 yield from (without(node, index >= length - count) for count in sorted(counts))
                 yield from (without(node, index == 0) for _ in range(length > 1 and len(shape) > 1))
             yield from overruns(node, {-shape[-1] % tile for tile in _TILES} | {1})
+        elif isinstance(node.op, Function) and node.op.name in _LOOKALIKES:
+            yield from (_mistaken(node, *each) for each in _LOOKALIKES[node.op.name].items())
         elif isinstance(node.op, Input):
             for axis in (axis for axis, length in enumerate(node.shape) if length > 1):
                 yield from (_shifted(node, axis, step) for step in (1, -1))
@@ -287,6 +301,11 @@ def _in_one_pass(node: Node, x: Node) -> Mutant:
         "E[x²] − E[x]² cancels where the mean is large. Subtract the mean first.",
         is_rough=True,
     )
+
+
+def _mistaken(node: Node, name: str, function: Callable[[Array], Array]) -> Mutant:
+    slip = f"{name} is used in place of {node.op.name} at {node.where}"
+    return Mutant(node, "formula", slip, lambda values: function(values[node.operands[0]]))
 
 
 def _in_16_bits(angles: Node, format: Format) -> Mutant:

@@ -78,7 +78,8 @@ def _own(op: Opaque, y: Array, xs: Sequence[Array], model: Model) -> Error:
     bound = 2 * bound + edge + count * roundoff * (np.sqrt(count) * response + size)
     # A formula that cancels holds its error relative to typical outputs, or to its input.
     typical = np.median(scale[np.isfinite(scale)]) if np.isfinite(scale).any() else 0
-    bound += calibration.FAST * (size + typical) + (model.staging or format).epsilon * scale
+    loss = calibration.FAST if model.precision.functions == "fast" else 2 * format.epsilon
+    bound += loss * (size + typical) + (model.staging or format).epsilon * scale
     for x, has_ulps in zip(xs[: op.inputs], op.is_float, strict=False):
         bound += 2 * format.epsilon * np.abs(x) if has_ulps and x.shape == y.shape else 0
     return within(np.where(scale > format.largest, np.nan, bound + format.smallest_normal))

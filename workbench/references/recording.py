@@ -8,8 +8,8 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, is_out_of_memory, require
 from workbench.numerics.arrays import Array, Shape, as_array, is_float
-from workbench.programs.graph import Node, Program
-from workbench.programs.primitives import Input, Opaque, Products, Reduce
+from workbench.programs.graph import Node, Program, ancestors
+from workbench.programs.primitives import Opaque, Products, Reduce
 from workbench.programs.values import evaluate
 from workbench.references.numpy_tracer import NumpyTracer
 from workbench.references.tracer import Kind, Tracer, Untraceable, constant_of, in_range, or_open
@@ -53,16 +53,23 @@ def tracer_for(library: str) -> type[Tracer]:
 
 
 def record(reference: Reference, operands: Sequence[Operand]) -> Recording:
+    try:
+        truth, updates = _called(reference, [each.values for each in operands])
+    except Exception as error:
+        if isinstance(error, WorkbenchError) or is_out_of_memory(error):
+            raise
+        raise WorkbenchError(f"reference raised {type(error).__name__}: {error}") from error
+    require(truth, "the reference returns no arrays, and changes none of its arguments.")
     tracer = reference.tracer()
     try:
-        return _traced(reference, operands, tracer)
-    except WorkbenchError:
-        raise
+        return _traced(reference, operands, tracer, truth, updates)
+    except Untraceable as error:
+        why = str(error)
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        why = tracer.lost or (str(error) if isinstance(error, Untraceable) else "")
-        return _whole(reference, operands, why or "it does something that cannot be followed")
+        why = f"following it raised {type(error).__name__}: {error!s:.80}"
+    return _whole(reference, operands, truth, updates, tracer.lost or why)
 
 
 def _wide(values: Array) -> Array:
@@ -77,40 +84,66 @@ def _results(tracer: Tracer, result: Any) -> list[Any]:
     ]
 
 
-def _traced(reference: Reference, operands: Sequence[Operand], tracer: Tracer) -> Recording:
+def _updated(
+    tracer: Tracer, tensors: list[Any], results: list[Any], is_changed: Callable[[int], bool]
+) -> list[int]:
+    """The operands that are changed, and not returned."""
+    returned = {tracer.place(y).allocation for y in results}
+    kept = (i for i, x in enumerate(tensors) if tracer.place(x).allocation not in returned)
+    return list(filter(is_changed, kept))
+
+
+def _called(
+    reference: Reference, arrays: Sequence[Array], updates: Sequence[int] | None = None
+) -> tuple[list[Array], Sequence[int]]:
+    """Its results and then the operands that it updates, with nothing traced; and which those are."""
+    tracer = reference.tracer()
+    tensors = [tracer.tensor(_wide(x)) for x in arrays]
+    found = _results(tracer, tracer.run(reference.call, list(tensors), traces=False))
+
+    def is_changed(i: int) -> bool:
+        return tracer.array(tensors[i]).tobytes() != _wide(arrays[i]).tobytes()
+
+    updates = _updated(tracer, tensors, found, is_changed) if updates is None else updates
+    found += [tensors[i] for i in updates]
+    return [np.atleast_1d(tracer.array(y)) for y in found], updates
+
+
+def _traced(
+    reference: Reference,
+    operands: Sequence[Operand],
+    tracer: Tracer,
+    truth: list[Array],
+    updates: Sequence[int],
+) -> Recording:
     tensors = [tracer.tensor(_wide(each.values)) for each in operands]
     for tensor, each in zip(tensors, operands, strict=True):
         tracer.kinds[each.leaf] = each.kind
         is_constant = each.kind is Kind.CONSTANT
-        tracer.bind(
-            tensor, constant_of(each.values, each.leaf.op.name) if is_constant else each.leaf
-        )
-    places = list(map(tracer.place, tensors))
+        node = constant_of(each.values, each.leaf.op.name) if is_constant else each.leaf
+        tracer.bind(tensor, node)
     before = list(map(tracer.node, tensors))
     results = _results(tracer, tracer.run(reference.call, list(tensors), traces=True))
+    written = _updated(tracer, tensors, results, lambda i: tracer.node(tensors[i]) is not before[i])
+    if written != updates:  # on this data, an update changes nothing
+        truth, updates = _called(reference, [each.values for each in operands], written)
+    results += [tensors[i] for i in updates]
     if tracer.lost:
         raise Untraceable
-    returned = {tracer.place(y).allocation for y in results}
-    updates = tuple(
-        i
-        for i, x in enumerate(tensors)
-        if tracer.node(x) is not before[i] and places[i].allocation not in returned
-    )
-    results += [tensors[i] for i in updates]
-    require(results, "the reference returns no arrays, and changes none of its arguments.")
+    if not tracer.rewrites:  # then this run is the truer one, since it ignores casts to float32
+        truth = [np.atleast_1d(tracer.array(y)) for y in results]
+    nodes = [tracer.node(y) for y in results]
+    feeds = {each.leaf.op.key: each.values.reshape(each.leaf.shape) for each in operands}
+    values = evaluate(ancestors(nodes, for_value=True), feeds)
+    for node, y in zip(nodes, truth, strict=True):
+        _require_agreement(np.atleast_1d(values[node]), y)
     types, outputs = zip(*(_output(tracer, y) for y in results), strict=True)
     program = Program(outputs, tracer.guards)
-    values = evaluate(
-        program.live, {each.leaf.op.key: each.values.reshape(each.leaf.shape) for each in operands}
-    )
-    for node, y in zip(outputs, results, strict=True):
-        if tracer.place(y).allocation not in tracer.casts or node is tracer.finished(y):
-            _require_agreement(values[node], tracer.array(y))
     for node in program.nodes:
         if isinstance(node.op, Reduce | Products):
             names = reference.axis_names(node.operands[0].shape)
-            node.op.axes.update({axis: name or names[axis] for axis, name in node.op.axes.items()})
-    return Recording(program, types, updates, tuple(_notes(program)))
+            node.op.axes.update({axis: name or names[axis] for axis, name in node.op.axes.items()})  # type: ignore[attr-defined]
+    return Recording(program, types, tuple(updates), tuple(_notes(program)))
 
 
 def _output(tracer: Tracer, tensor: Any) -> tuple[str | None, Node]:
@@ -125,7 +158,7 @@ def _output(tracer: Tracer, tensor: Any) -> tuple[str | None, Node]:
 
 
 def _require_agreement(ours: Array, theirs: Array) -> None:
-    theirs = in_range(np.atleast_1d(theirs).astype(np.float64))
+    theirs = in_range(theirs.astype(np.float64))
     typical = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
     if ours.shape != theirs.shape or not np.allclose(
         in_range(ours), theirs, _AGREEMENT, _AGREEMENT * 1e-3 * (typical + 1e-3), equal_nan=True
@@ -148,51 +181,30 @@ def _notes(program: Program) -> list[str]:
     ] * bool(branches)
 
 
-def _whole(reference: Reference, operands: Sequence[Operand], why: str) -> Recording:
+def _whole(
+    reference: Reference,
+    operands: Sequence[Operand],
+    truth: list[Array],
+    updates: Sequence[int],
+    why: str,
+) -> Recording:
     """The reference as one opaque primitive."""
+    nodes, shapes = [each.leaf for each in operands], [y.shape for y in truth]
+    floats = tuple(is_float(each.values) for each in operands)
+    forms = [(each.values.shape, _wide(each.values).dtype) for each in operands]
 
-    def results(arrays: Sequence[Array], updates: Sequence[int] | None) -> Any:
-        tracer = reference.tracer()
-        given = [
-            _wide(
-                x.reshape(each.values.shape).astype(
-                    float if is_float(each.values) else each.values.dtype
-                )
-            )
-            for x, each in zip(arrays, operands, strict=True)
-        ]
-        tensors = [tracer.tensor(x.copy()) for x in given]
-        found = _results(tracer, tracer.run(reference.call, list(tensors), traces=False))
-        if updates is None:
-            returned = {tracer.place(y).allocation for y in found}
-            updates = [
-                i
-                for i, x in enumerate(tensors)
-                if tracer.array(x).tobytes() != given[i].tobytes()
-                and tracer.place(x).allocation not in returned
-            ]
-        found += [tensors[i] for i in updates]
-        return [np.atleast_1d(tracer.array(y)) for y in found], updates
-
-    try:
-        examples, updates = results([each.values for each in operands], None)
-    except WorkbenchError:
-        raise
-    except Exception as error:
-        raise WorkbenchError(f"reference raised {type(error).__name__}: {error}") from error
-    require(examples, "the reference returns no arrays, and changes none of its arguments.")
-    shapes = [y.shape for y in examples]
+    def results(*arrays: Array) -> list[Array]:
+        given = [x.reshape(s).astype(dtype) for x, (s, dtype) in zip(arrays, forms, strict=True)]
+        return _called(reference, given, updates)[0]
 
     def function(*arrays: Array) -> list[Array]:
-        return or_open(lambda *xs: results(xs, updates)[0], arrays, shapes)
+        return or_open(results, arrays, shapes)
 
-    leaves_ = [each.leaf for each in operands]
-    floats = tuple(is_float(each.values) for each in operands)
-    inputs = sum(isinstance(leaf.op, Input) and isinstance(leaf.op.key, int) for leaf in leaves_)
-    outputs = (Node(Opaque(function, i, floats, inputs), leaves_, s) for i, s in enumerate(shapes))
+    inputs = sum(isinstance(node.op.key, int) for node in nodes)
+    outputs = (Node(Opaque(function, i, floats, inputs), nodes, s) for i, s in enumerate(shapes))
     note = (
         f"The reference was not recorded step by step: {why}. Its allowance is estimated by"
         " perturbing its inputs, and findings cannot cite its lines."
     )
-    types = tuple(None if is_float(y) else y.dtype.name for y in examples)
+    types = tuple(None if is_float(y) else y.dtype.name for y in truth)
     return Recording(Program(tuple(outputs)), types, tuple(updates), (note,))

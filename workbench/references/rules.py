@@ -231,8 +231,9 @@ def cumsum(x: Node, axis: int) -> Node:
 def scattered(start: Node, terms: Node, places: Array) -> Node:
     """`start`, with each term added at its flat index."""
 
-    def function(a: Array, b: Array, first: Array, product: Any) -> Array:
-        return first + np.bincount(places.ravel(), (a * b).ravel(), start.size).reshape(start.shape)
+    def function(a: Array, b: Array, first: Array | None, product: Any) -> Array:
+        sums = np.bincount(places.ravel(), (a * b).ravel(), start.size).reshape(start.shape)
+        return sums if first is None else sums + first
 
     op = Products(function, {0: ""}, has_factors=False)
     return Node(op, (terms.reshape(-1), coefficient(1), start), start.shape)

@@ -90,10 +90,16 @@ def _reduce(how: str, x: Node, dim: Any = None, keepdim: bool = False, **_: Any)
     return rules.reduce(how, x, None if dim in ([], ()) else dim)
 
 
-def _var_mean(x: Node, dim: Any = None, correction: Any = None, **_: Any) -> tuple[Node, Node]:
-    return rules.variance(
-        x, dim or None if dim != 0 else 0, 1 if correction is None else correction
-    )
+def _var_mean(
+    x: Node,
+    dim: Any = None,
+    unbiased: bool = True,
+    *_: Any,
+    correction: Any = None,
+    **keywords: Any,
+) -> tuple[Node, Node]:
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    return rules.variance(x, dim or None, int(unbiased) if correction is None else correction)
 
 
 def _softmax(x: Node, dim: int, *_: Any, may_be_masked: bool = False) -> Node:

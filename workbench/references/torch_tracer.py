@@ -1,13 +1,14 @@
 """Trace a PyTorch function where it reaches ATen. Every float tensor in it is float64, on the CPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -39,6 +40,8 @@ _ALIASES = ("_unsafe_view", "lift_fresh", "unsafe_split", "unsafe_split_with_siz
 _STORES = ("index_put", "_unsafe_index_put", "scatter", "scatter_add")
 _ESCAPES = ("numpy", "tolist", "__array__", "data_ptr", "__dlpack__")
 
+_textbook = partial(sdpa_kernel, SDPBackend.MATH)  # attention as its steps, forward and backward
+
 
 @cache
 def _decompositions() -> dict[Any, Any]:
@@ -51,6 +54,8 @@ def _name(op: Any) -> str:
 
 
 class TorchTracer(Tracer):
+    rewrites = True
+
     def __init__(self) -> None:
         super().__init__()
         self._own: set[int] = set()  # the allocations that were made for this call
@@ -82,7 +87,7 @@ class TorchTracer(Tracer):
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            with torch.inference_mode(False), _Functions(self), _Operators(self):
+            with torch.inference_mode(False), _textbook(), _Functions(self), _Operators(self):
                 return mapped(self.adopted, traced_call(function, tensors))
         finally:
             torch.set_default_dtype(default)
@@ -114,7 +119,7 @@ class TorchTracer(Tracer):
     def dispatch(self, op: Any, args: Any, keywords: dict[str, Any]) -> Any:
         args, keywords = mapped(self.adopted, (args, dict(keywords)))
         name, asked = _name(op), keywords.get("dtype")
-        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
+        if torch.Tag.nondeterministic_seeded in op.tags:
             raise WorkbenchError(
                 f"the reference draws random numbers ({name}), so no kernel can match it. Call"
                 " .eval() on a module with dropout, or pass the random values as an input."
@@ -254,4 +259,5 @@ class _Functions(TorchFunctionMode):
             self._tracer.escape(args[0], f"`{name}`")
         if name == "rms_norm" and [*args[3:], keywords.get("eps")][0] is None:
             args, keywords = args[:3], keywords | {"eps": FLOAT32.epsilon}  # and not float64's
-        return f(*args, **keywords)
+        with _textbook() if "attention" in name else nullcontext():
+            return f(*args, **keywords)

@@ -43,6 +43,8 @@ class Call:
 
 
 class Tracer:
+    rewrites = False  # some operations run as other ones while they are traced
+
     def __init__(self) -> None:
         self.guards: dict[Node, Array] = {}  # what each was when Python took a branch on it
         self.unknown: dict[str, None] = {}  # operations that have no rule

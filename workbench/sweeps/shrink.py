@@ -107,10 +107,8 @@ def _simpler(current: Case) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 def _simpler_calls(current: FunctionCase) -> Iterator[Callable[[], Case]]:
     specs, shapes = current.specs, current.input_shapes
-    if any(spec.values is not None and spec.varies for spec in specs):
-        yield partial(
-            current.with_specs, [replace(s, values=None) if s.varies else s for s in specs]
-        )
+    if any(spec.is_an_example for spec in specs):
+        yield current.generated
     for axis, length in current.sizes.items():
         yield from (partial(current.replace, sizes={axis: n}) for n in _below(length))
     for index, spec in enumerate(specs):

@@ -212,6 +212,11 @@ class FunctionCase(Case):
             case, result_types=types * (len(types) >= len(case.output_shapes))
         )
 
+    def generated(self, **changes: Any) -> FunctionCase:
+        """Without its examples' values, where a check may replace those."""
+        specs = [dataclasses.replace(s, values=None) if s.is_an_example else s for s in self.specs]
+        return self.with_specs(specs, **changes)
+
     def allows(self, sizes: Mapping[str, int]) -> bool:
         return _is_allowed(self.given.get("such_that"), {**self.sizes, **sizes})
 
@@ -340,6 +345,7 @@ def _unrecorded(reference: Any, args: Any, given: Any, settings: dict[str, Any])
         dtype=coarsest.name,
         strides=tuple(s.strides if min(s.strides or [-1]) >= 0 else None for s in specs),
         reference=reference,
+        given_inputs=tuple(s.values if s.is_an_example else s.shape for s in specs),  # type: ignore[misc]
         given=settings,
         specs=tuple(specs),
         arguments=arguments,

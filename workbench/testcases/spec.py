@@ -56,6 +56,11 @@ class Spec:
         is_a_mask = low <= _HIDES and ((self.values == low) | (self.values == 0)).all()
         return float(low) if is_a_mask else None
 
+    @property
+    def is_an_example(self) -> bool:
+        """It has values, and others would do as well."""
+        return self.values is not None and self.varies and self.hidden is None
+
     def bounds(self, sizes: Mapping[str, int]) -> Domain:
         if self.domain is None:  # wide integers are positions and indices, as a rule
             return Domain(0) if self.dtype in ("int32", "int64") else Domain()

@@ -7,9 +7,10 @@ from typing import Any
 from workbench.errors import WorkbenchError, require
 from workbench.numerics.arrays import Shape
 from workbench.testcases.case import Case
+from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.literals import keywords
 
-_NOT_PARAMS = ("weights", "data", "reference")
+_NOT_PARAMS = ("weights", "data", "reference", "such_that")
 
 
 def parse_shapes(text: str) -> list[Shape]:
@@ -51,4 +52,7 @@ def shapes_text(case: Case) -> str:
 
 
 def params_text(case: Case) -> str:
-    return ", ".join(keywords({k: v for k, v in case.given.items() if k not in _NOT_PARAMS}))
+    given = dict(case.given)
+    if isinstance(case, FunctionCase):
+        given |= {name: case.params[name] for name in case.arguments[1] if name in case.params}
+    return ", ".join(keywords({k: v for k, v in given.items() if k not in _NOT_PARAMS}))

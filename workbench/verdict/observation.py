@@ -14,7 +14,7 @@ from workbench.programs.errors import Level
 from workbench.programs.mutants import mutants
 from workbench.testcases.oracle import Allowance, Oracle, flat
 
-_SLIGHTEST = 2.0**-7  # a relative error; under it, the other tests are as sharp as a fit
+_SLIGHTEST = 2.0**-8  # a relative error; under it, the other tests are as sharp as a fit
 
 
 def rms(values: Array) -> float:

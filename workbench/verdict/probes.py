@@ -13,7 +13,15 @@ from numpy.random import Generator
 
 from workbench.numerics.arrays import Array, Shape
 from workbench.programs.graph import Node, Program, as_matrices, spread_terms, term_shape
-from workbench.programs.primitives import ANNOTATIONS, Input, Move, Multiply, Products, Reduce
+from workbench.programs.primitives import (
+    ANNOTATIONS,
+    Input,
+    Move,
+    Multiply,
+    Opaque,
+    Products,
+    Reduce,
+)
 from workbench.testcases.case import Case
 from workbench.verdict.recipes import only_added
 
@@ -145,7 +153,7 @@ def _sources(node: Node, terms: Array, rows: Array, *through: str) -> Iterator[_
             for x, line in zip(node.operands, (terms[..., :1], terms[..., :1, :]), strict=False):
                 if (terms == line).all():
                     yield from _sources(x, line, np.zeros((), int), *through, "products")
-        case Reduce() | Products():
+        case Reduce() | Products() | Opaque():
             pass
         case op:
             for x in dict.fromkeys(node.operands[: 1 if isinstance(op, ANNOTATIONS) else None]):

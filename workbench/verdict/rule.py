@@ -13,7 +13,7 @@ from workbench.numerics.precision import WINOGRAD, Precision
 from workbench.options import Options
 from workbench.programs.errors import Level, Model
 from workbench.programs.mutants import suspects
-from workbench.programs.primitives import Function
+from workbench.programs.primitives import Function, Opaque
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import place
 from workbench.verdict import marks
@@ -57,7 +57,9 @@ def weaker_than(declared: Precision, oracle: Oracle) -> Iterator[Arithmetic]:
     if declared.rounding != "truncate":
         yield emulable("a truncating store", rounding="truncate")
     functions = (node.op for node in program.live if isinstance(node.op, Function))
-    names = " or ".join(dict.fromkeys(op.name for op in functions if op.fast is not None))
+    inexact = [op.name for op in functions if op.fast is not None]
+    inexact += [n.op.name or "a function" for n in program.live if isinstance(n.op, Opaque)]
+    names = " or ".join(dict.fromkeys(inexact))
     if names and declared.functions != "fast":
         yield Arithmetic(replace(declared, functions="fast"), f"a fast approximation of {names}")
     for name, operands, rounding in _OPERANDS if products else ():
@@ -122,10 +124,11 @@ def tightest(
         if a is not b
     ]
 
-    def looseness(each: Arithmetic) -> tuple[bool, float]:
-        """One that is known by its very error comes first."""
+    def looseness(each: Arithmetic) -> tuple[bool, bool, float]:
+        """One that is known by its very error comes first, and then one for which it is usual."""
         noise = doubtful[0].oracle.allowance(each.precision, Level.UNSORTED)
-        return each.emulated is None, rms(noise.deviation)
+        is_usual = doubtful[0].is_within(each.precision, Level.USUAL)
+        return each.emulated is None, not (each.emulated or is_usual), rms(noise.deviation)
 
     for candidates in (steps, pairs):
         if fitting := [each for each in candidates if _excuses(each, declared, own, doubtful)]:

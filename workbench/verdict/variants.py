@@ -16,6 +16,7 @@ from workbench.testcases.spec import Spec, contiguous_strides
 _LENGTHS = (1, 2, 7, 8, 9, 31, 33, 63, 64, 65, 127, 129, 257, 1025)  # on both sides of likely tiles
 _SMALL = (3, 5, 6, 10, 11, 12, 13, 14, 16, 32, 64)  # for the axes that are not being tried
 _TILES = (256, 128, 64, 32, 16, 8, 4, 2)
+_TILE = 64
 _ELEMENTS = 1 << 16  # the most in one tensor, unless the case itself has more
 _FARTHEST = 1024  # from a length, to one that `such_that` allows
 _STEP = 16  # bytes: views stay as aligned as libraries require
@@ -40,7 +41,7 @@ class Variants:
             return self._with_multiple(report, self.case.sizes) if report.tensors else report
         for what, case, other in self._reports():
             if other.failed:
-                return self._failure(what, case, other, report)
+                return self._failure(*self._clearer(case.sizes) or (what, case, other), report)
             weaker = other.arithmetic != report.arithmetic and other.findings
             if weaker and report.verdict == "pass":
                 first = replace(other.findings[0], message=f"{what}, {other.findings[0].message}")
@@ -76,6 +77,15 @@ class Variants:
             else:
                 self._views += 1
                 yield f"with {what}", case, report
+
+    def _clearer(self, sizes: Sizes) -> tuple[str, FunctionCase, Report] | None:
+        """The same remainders after some whole tiles, if that fails too: more slips can be told apart."""
+        own = self.case.sizes
+        for axis in (axis for axis, n in reversed(sizes.items()) if n != own[axis] and n < _TILE):
+            found = self._resized(sizes | {axis: sizes[axis] + _TILE})
+            if found and found[2].failed:
+                return found
+        return None
 
     def _allowed(self, sizes: Sizes, axis: str, length: int) -> int:
         above = range(length, length + _FARTHEST)

@@ -16,6 +16,7 @@ def heatmap(result: Any, /, **choices: Any) -> Any:
 
     `metric` is "budget", "raw", "relative", "ulp" or "signed"; for a sweep, "time" plots error against
     speed. For a report, `output`, `channel` and `depth` choose the plane, which is otherwise the worst.
+    An axis's name for `channel` or `depth` says which axis is drawn as that.
     For a trace, `metric` is "own" or "accumulated", and `layer` opens one layer's channels.
     """
     draw = _drawing.dispatch(type(result))
@@ -37,8 +38,8 @@ def _report(
     *,
     metric: str = "budget",
     output: int | None = None,
-    channel: int | None = None,
-    depth: int | None = None,
+    channel: int | str | None = None,
+    depth: int | str | None = None,
 ) -> Any:
     from workbench.views.panels import Panels, chosen_overview
 

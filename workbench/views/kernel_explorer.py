@@ -18,6 +18,7 @@ from workbench.reports.report import Report
 from workbench.reports.results import VERDICT_COLOURS, Sweep
 from workbench.testcases.case import Case, case, cases
 from workbench.testcases.data import GENERATORS
+from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.text import params_text, parse_params, parse_shapes, shapes_text
 from workbench.verdict.check import checked
 from workbench.verdict.judge import judge
@@ -180,6 +181,9 @@ class KernelExplorer(Controls):
 
     def _typed_case(self) -> Case:
         old, inputs = self.case, list[Any](parse_shapes(self.shape.value))
+        if isinstance(old, FunctionCase):
+            old = old if self.data.value == _AS_GIVEN else old.generated(data=self.data.value)
+            return old.replace(inputs=inputs, **parse_params(self.params.value))
         keywords = {
             name: old.given[name] for name in ("weights", "reference", "data") if name in old.given
         }

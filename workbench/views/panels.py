@@ -1,6 +1,7 @@
 """The four panels of one report. The figure is built once and redrawn, which keeps the explorer quick."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from workbench.errors import one_of, require
-from workbench.numerics.arrays import Array, axis_names, index_text
+from workbench.numerics.arrays import Array, index_text
 from workbench.reports.overview import Overview, as_volume, grid_columns, lane_count, summarize
 from workbench.reports.report import Report
 from workbench.views.figures import METRICS, Picture, Scale, special_legend
@@ -18,7 +19,7 @@ _MOST_BOUNDARIES = 32
 
 
 def chosen_overview(
-    report: Report, output: int | None, metric: str, channel: int | None, depth: int | None
+    report: Report, output: int | None, metric: str, channel: Any, depth: Any
 ) -> Overview:
     """By default the worst output and its worst plane. Another plane needs the full tensors."""
     one_of("metric", metric, METRICS)
@@ -33,7 +34,12 @@ def chosen_overview(
         report.tensors,
         'This report has kept only its worst plane. Sweep with keep="all", or check the cell again.',
     )
-    tensors, (c, d, _, _) = report.tensors[output], as_volume(overview.shape)
+    tensors = report.tensors[output]
+    if isinstance(channel, str) or isinstance(depth, str):
+        tensors = tensors.with_first(_first_axes(overview.names, channel, depth))
+        channel, depth = (None if isinstance(each, str) else each for each in (channel, depth))
+        overview, is_default = summarize(tensors), channel is None and depth is None
+    c, d, _, _ = as_volume(overview.shape)
     score = None
     if metric != "budget":
         score = np.nan_to_num(np.abs(METRICS[metric][1](vars(tensors), tensors.dtype)), nan=np.inf)
@@ -46,11 +52,29 @@ def chosen_overview(
     return summarize(tensors, score, plane)
 
 
+def _first_axes(names: Sequence[str], channel: Any, depth: Any) -> list[int]:
+    """The channel's axis, and the depth's if that is named."""
+    chosen = [
+        names.index(one_of(what, name, names)) if isinstance(name, str) else None
+        for what, name in (("channel", channel), ("depth", depth))
+    ]
+    require(chosen[0] != chosen[1], "channel and depth must be different axes.")
+    first = int(chosen[1] == 0 and len(names) > 1) if chosen[0] is None else chosen[0]
+    return [first, *(axis for axis in chosen[1:] if axis not in (None, first))]
+
+
 def plane_of(overview: Overview) -> tuple[int, int]:
     channel, depth, _, _ = np.unravel_index(
         overview.plane["index"].flat[0], as_volume(overview.shape)
     )
     return int(channel), int(depth)
+
+
+def _marks(report: Report, overview: Overview) -> dict[int, tuple[int, ...]]:
+    """The first finding's, on the axes as the picture orders them."""
+    own = [each.names for each in report.overviews if {*each.names} == {*overview.names}]
+    marks = report.findings[0].marks if report.findings and own else ()
+    return {overview.names.index(own[0][axis]): at for axis, at in marks if axis < len(own[0])}
 
 
 class Panels:
@@ -99,7 +123,7 @@ class Panels:
         if overview is not None:
             everything = np.concatenate([overview.grid.ravel(), overview.plane.ravel()])
             scale = Scale.fitted(metric, overview.dtype, everything)
-            self._maps(overview, scale, dict(report.findings[0].marks) if report.findings else {})
+            self._maps(overview, scale, _marks(report, overview))
             self._charts(overview, scale)
             scale.draw_bar(self.bar)
         return self.figure
@@ -119,17 +143,19 @@ class Panels:
     def describe(self, element: Any) -> str:
         assert self.overview is not None
         actual = "unwritten" if element["unwritten"] else f"{element['actual']:.7g}"
+        place = index_text(element["index"], self.overview.shape, self.overview.axes)
         return (
-            f"{index_text(element['index'], self.overview.shape)}: expected {element['expected']:.7g},"
+            f"{place}: expected {element['expected']:.7g},"
             f" actual {actual}, budget {element['budget']:.2g}, limit {element['limit']:.2g}"
         )
 
     def _maps(self, overview: Overview, scale: Scale, marks: dict[int, tuple[int, ...]]) -> None:
         shape, rank = overview.shape, len(overview.shape)
-        (c, _, h, w), names = as_volume(shape), axis_names(rank)
+        (c, _, h, w), names = as_volume(shape), overview.names
         channel, depth = plane_of(overview)
-        rows = "channel c" if rank in (3, 4) else f"{names[0]} (packed)"
-        columns = {1: "(a vector has one axis)", 2: "w", 3: "row h"}.get(rank, "depth d")
+        rows = {"c": "channel c", "h": "h (packed)", "w": "w (packed)"}.get(names[0], names[0])
+        depths = " × ".join(names[1 : max(rank - 2, 2)])
+        columns = {"": "(a vector has one axis)", "h": "row h", "d": "depth d"}.get(depths, depths)
         self._map(
             self.grid,
             overview.grid,
@@ -152,8 +178,10 @@ class Panels:
         self.plane.set_visible(rank > 1)
         if rank > 1:
             self._map(self.plane, overview.plane, (h, w), scale, marks, rank - 2 or None, rank - 1)
-            self.plane.set(xlabel="w", ylabel="h" if rank > 2 else "(one row)")
-            self.plane.title.set_text(f"Plane {names[0]}={channel}" + f" d={depth}" * (rank > 3))
+            self.plane.set(xlabel=names[-1], ylabel=names[-2] if rank > 2 else "(one row)")
+            self.plane.title.set_text(
+                f"Plane {names[0]}={channel}" + f" {depths}={depth}" * (rank > 3)
+            )
 
     def _map(
         self,
@@ -212,11 +240,11 @@ class Panels:
         self.lanes.add_collection(
             PolyCollection(bars, facecolors=scale.colours(overview.lanes), **outline)
         )
-        outer = axis_names(len(overview.shape))[0]
+        outer = overview.names[0]
         self.lanes.set(
-            xlim=(-0.7, len(bars) - 0.3), xlabel=f"lane ({outer} mod {lane_count(overview.pack)})"
+            xlim=(-0.7, len(bars) - 0.3), xlabel=f"{outer} mod {lane_count(overview.pack)}"
         )
-        self.lanes.title.set_text("Worst in each lane")
+        self.lanes.title.set_text("Worst in each " + ("lane" if overview.pack > 1 else "remainder"))
         points = overview.points
         along = points["input" if overview.has_input else "expected"]
         points, along = points[np.isfinite(along)], along[np.isfinite(along)].astype(float)
