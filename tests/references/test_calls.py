@@ -228,8 +228,10 @@ def test_a_warn_is_a_python_warning_or_with_strict_an_error():
     assert caught[0].filename == __file__
     with pytest.raises(AssertionError):
         wb.assert_matches(here(narrow), np.matmul, X, X.T.copy(), strict=True)
-    tf32 = wb.Precision(operands="tf32")
-    assert wb.assert_matches(here(narrow), np.matmul, X, X.T.copy(), precision=tf32, strict=True)
+    declared = wb.Precision(operands="float16")
+    assert wb.assert_matches(
+        here(narrow), np.matmul, X, X.T.copy(), precision=declared, strict=True
+    )
 
 
 def test_a_sweep_over_precisions_gives_the_kernel_those_types():

@@ -48,10 +48,10 @@ class Result:
     log: str = ""
     damage: tuple[str, ...] = ()  # writes outside the outputs
     untouched: tuple[Array, ...] = ()  # for each output, the elements that still hold the fill
-    types: tuple[str, ...] = ()  # of the outputs, where the kernel chose them
     dirty_lanes: bool = False  # an output's padding lanes are not zero
     # An engine says that it left the precision aside. That is a skip, unless the result is wrong.
     ignored: str | None = None
+    types: tuple[str, ...] = ()  # of the outputs, where the kernel chose them
 
 
 @dataclass(frozen=True, kw_only=True)

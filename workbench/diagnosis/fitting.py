@@ -49,6 +49,8 @@ class Fitter:
         budget = self.oracle.allowance(self.precision, Level.USUAL).bound
         known = np.isfinite(budget)
         typical = np.median(budget[known]) if known.any() else 0
+        stores = self.oracle.allowance(self.precision, Level.EXACT_SUMS)  # as an eager kernel makes
+        budget = np.fmax(budget, np.where(stores.bound < np.inf, stores.deviation, 0))
         return 2 * np.maximum(budget, typical) + np.finfo(np.float32).tiny
 
     def best(self, suspects: Iterable[Mutant]) -> Fit | None:

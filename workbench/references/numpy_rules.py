@@ -29,7 +29,7 @@ def _reduce(how: str, a: Node, axis: Any = None, *_: Any, **keywords: Any) -> No
     if start is None:
         return result
     name = next(name for name, each in REDUCTIONS.items() if each == how)
-    return (rules.pointwise(name) or abs)(result, start)
+    return rules.pointwise(name)(result, start)
 
 
 def _var(a: Node, axis: Any = None, *_: Any, ddof: float = 0, **keywords: Any) -> Node:

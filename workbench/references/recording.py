@@ -152,7 +152,7 @@ def _output(tracer: Tracer, tensor: Any) -> tuple[str | None, Node]:
     dtype, before, after = tracer.casts.get(tracer.place(tensor).allocation, (None, None, None))
     if after is not tracer.node(tensor) or dtype == "float64":
         dtype = None
-    elif dtype in ("float16", "bfloat16") and tracer.kind(node) > Kind.FIXED:
+    elif before and dtype in ("float16", "bfloat16") and tracer.kind(node) > Kind.FIXED:
         node = before
     return dtype if is_float(values) else values.dtype.name, node if node.shape else node.reshape(1)
 

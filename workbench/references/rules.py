@@ -107,8 +107,8 @@ def power(x: Node, y: Node) -> Node:
     exponent = scalar(y) if y.size <= x.size else None
     if exponent in (0.5, -0.5):
         return sqrt(x) if exponent > 0 else rsqrt(x)
-    if exponent in range(1, _WHOLE_POWERS + 1):
-        return math.prod([x] * (int(exponent) - 1), start=x)  # type: ignore[call-overload]
+    if exponent and exponent in range(1, _WHOLE_POWERS + 1):
+        return math.prod([x] * (int(exponent) - 1), start=x)
     if exponent is not None and exponent == np.rint(exponent):  # no kernel rounds a whole exponent
         return apply("power", lambda v: v**exponent, x, ulps=_LOOSEST, fast=0)
     return ops.library(np.power, _LOOSEST)(x, y)
@@ -162,7 +162,8 @@ _RULES: dict[str, Callable[..., Node]] = {
 }
 
 
-def pointwise(name: str) -> Callable[..., Node] | None:
+def pointwise(name: str) -> Any:
+    """None if there is no rule."""
     rule = _RULES.get(name)
     return rule and (lambda *operands: rule(*map(number, operands)))
 

@@ -160,7 +160,7 @@ def _convolution(x: Node, weight: Node, bias: Node | None, *geometry: Any) -> No
 def _stuffed(strides: Sequence[int], x: Array) -> Array:
     lengths = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], strides, strict=True)]
     whole = np.zeros((*x.shape[:2], *lengths), x.dtype)
-    whole[(..., *(slice(None, None, step) for step in strides))] = x
+    whole[:, :, *(slice(None, None, step) for step in strides)] = x
     return whole
 
 
@@ -182,7 +182,7 @@ def _pooled(how: str, x: Node, taps: list[int], steps: Any, pads: Any, gaps: Any
 
 
 def _max_pool(rank: int, x: Node, kernel: Any, stride: Any = (), *rest: Any) -> Node:
-    pads, gaps, _ = (*rest, *(0, 1, False)[len(rest) :])
+    pads, gaps = [*rest, *[0, 1][len(rest) :]][:2]
     pool = getattr(torch.ops.aten, f"max_pool{rank}d_with_indices")
     out = pool(torch.zeros(1, *x.shape[-rank:]), kernel, stride, *rest)[0].shape[1:]
     return _pooled("max", x, _each(kernel, rank), stride, pads, gaps, out)

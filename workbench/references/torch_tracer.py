@@ -166,7 +166,7 @@ class TorchTracer(Tracer):
         )
         if not is_ours and self.operands(call):
             with _Operators(self):
-                result = _decompositions().get(op, op.decompose)(*args, **keywords)
+                result = (_decompositions().get(op) or op.decompose)(*args, **keywords)
             if result is not NotImplemented:
                 return result
         result = op(*args, **keywords)
@@ -227,8 +227,8 @@ class TorchTracer(Tracer):
             labels = torch.arange(start.numel()).reshape(start.shape)
             places = aten.index(labels, index) if is_put else labels.gather(rest[0], index)
             terms = values.expand(places.shape) if is_put else values[(*map(slice, index.shape),)]
-            nodes = map(self.node, (start, terms))
-            self.bind(result, rules.scattered(*nodes, places=self.array(places)))  # type: ignore[misc]
+            sums = rules.scattered(self.node(start), self.node(terms), self.array(places))
+            self.bind(result, sums)
 
 
 def _is_a_mask(index: Any) -> bool:

@@ -37,7 +37,7 @@ class Kind(IntEnum):
 @dataclass(frozen=True)
 class Call:
     name: str
-    function: Callable[..., Any]
+    function: Any
     args: tuple[Any, ...]
     keywords: dict[str, Any]
 

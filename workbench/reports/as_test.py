@@ -38,7 +38,7 @@ def as_test(case: Case, backend: Backend | None, options: dict[str, Any], verdic
         def test_{re.sub("[^a-z0-9]+", "_", case.layer.lower())}():
             case = {made}
             report = wb.check({", ".join(["case", "kernel", *writer.keywords(options)])})
-            assert report.verdict {accepted}, report
+            assert report.verdict {accepted}, str(report)
     """
     parts = ["\n".join(sorted(writer.imports)), *writer.definitions, f"kernel = {kernel}"]
     return "\n\n\n".join([*parts, textwrap.dedent(test).strip()]) + "\n"

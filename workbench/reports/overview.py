@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -48,10 +49,11 @@ class Tensors:
         """With these axes moved to the front."""
         order = [*axes, *(axis for axis in range(self.expected.ndim) if axis not in axes)]
         names = self.axes or axis_names(len(order))
-        held = {each.name: getattr(self, each.name) for each in fields(Tensors)}
+        held: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(Tensors)}
         moved = {name: x.transpose(order) for name, x in held.items() if isinstance(x, np.ndarray)}
         pack = self.pack if order[0] == 0 else 1
-        return Tensors(**held | moved | {"pack": pack, "axes": tuple(names[i] for i in order)})
+        held |= moved | {"pack": pack, "axes": tuple(names[i] for i in order)}
+        return Tensors(**held)
 
     def elements(self, index: Array) -> Array:
         picked = np.zeros(index.shape, ELEMENT)
@@ -125,14 +127,14 @@ def summarize(
         lanes[0],
         _pooled(score, order[None], (1, _POINTS))[0],
     )
+    rest: Any = (*map(tensors.elements, picks), tensors.axes)
     return Overview(
         shape,
         tensors.pack,
         tensors.dtype,
         tensors.input is not None,
         relative_l2(tensors.expected, tensors.actual),
-        *map(tensors.elements, picks),
-        axes=tensors.axes,
+        *rest,
     )
 
 

@@ -109,10 +109,10 @@ def _simpler_calls(current: FunctionCase) -> Iterator[Callable[[], Case]]:
     specs, shapes = current.specs, current.input_shapes
     if any(spec.is_an_example for spec in specs):
         yield current.generated
-    for axis, length in current.sizes.items():
-        yield from (partial(current.replace, sizes={axis: n}) for n in _below(length))
+    for name, length in current.sizes.items():
+        yield from (partial(current.replace, sizes={name: n}) for n in _below(length))
     for index, spec in enumerate(specs):
-        for axis in (axis for axis, name in enumerate(spec.axes) if not name):
+        for axis in (axis for axis, named in enumerate(spec.axes) if not named):
             for shorter in _below(spec.shape[axis]):
                 yield partial(current.replace, **resized(current, spec.shape[axis], shorter))
                 yield partial(current.replace, inputs=with_length(shapes, index, axis, shorter))

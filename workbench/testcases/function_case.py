@@ -18,14 +18,14 @@ from workbench.errors import WorkbenchError, known_names, require, whole_number
 from workbench.layers.domain import Domain
 from workbench.layers.record import Layer, Params
 from workbench.numerics.arrays import Array, Shape, checked_shape
-from workbench.numerics.formats import FORMATS, is_float_type
+from workbench.numerics.formats import FLOAT32, FORMATS, is_float_type
 from workbench.programs.graph import leaf
 from workbench.references.recording import Operand, Recording, Reference, record, tracer_for
 from workbench.references.tracer import Kind
 from workbench.references.trees import leaves, mapped
 from workbench.testcases import custom, filling
 from workbench.testcases.case import LONGEST_LITERAL, Case
-from workbench.testcases.literals import Source, keywords, literal
+from workbench.testcases.literals import NAMELESS, Source, keywords, literal
 from workbench.testcases.signatures import accepts, argument_names, name_of, uses_torch
 from workbench.testcases.spec import Spec, tensor
 
@@ -196,7 +196,7 @@ class FunctionCase(Case):
         is_quantised = any(
             np.dtype(s.dtype).itemsize == 1 and s.dtype != "bool" for s in self.specs
         )
-        coarsest = max(FORMATS.get(s.dtype, FORMATS["float32"]).epsilon for s in self.specs)
+        coarsest = max(FORMATS.get(s.dtype, FLOAT32).epsilon for s in self.specs)
 
         def chosen(said: str | None, given: str, y: Array) -> str:
             usual = said or self.dtype
@@ -222,6 +222,9 @@ class FunctionCase(Case):
 
     def source(self, longest: float = LONGEST_LITERAL, spell: Any = literal) -> str | None:
         if any(spec.values is not None and spec.values.size > longest for spec in self.specs):
+            return None
+        functions = (self.reference, *filter(callable, self.given.values()))
+        if spell is literal and NAMELESS in map(literal, functions):
             return None
         spelt = [Source(spec.source(spell)) for spec in self.specs]
         args, given = mapped(lambda x: spelt[x.index] if isinstance(x, Slot) else x, self.arguments)
@@ -333,8 +336,8 @@ def _unrecorded(reference: Any, args: Any, given: Any, settings: dict[str, Any])
         len(libraries) < 2, "some tensors are numpy's and some PyTorch's. Use one kind for all."
     )
     seed = whole_number("seed", settings.get("seed", 0), 0)
-    floats = [FORMATS[s.dtype] for s in specs if s.varies] or [FORMATS.get(s.dtype) for s in specs]
-    coarsest = max(filter(None, [*floats, FORMATS["float32"]]), key=lambda each: each.epsilon)
+    deciding = [spec for spec in specs if spec.varies] or specs
+    coarsest = max((FORMATS.get(s.dtype, FLOAT32) for s in deciding), key=lambda f: f.epsilon)
     plain = dict(zip(names, arguments[0], strict=True)) | arguments[1]
     return FunctionCase(
         layer=name_of(reference),
@@ -342,7 +345,7 @@ def _unrecorded(reference: Any, args: Any, given: Any, settings: dict[str, Any])
         inputs=tuple(_filled(spec, sizes, settings.get("data", "uniform"), seed) for spec in specs),
         weights=Params({}),
         output_shapes=(),
-        dtype=coarsest.name,
+        dtype=coarsest.name.replace("64", "32"),
         strides=tuple(s.strides if min(s.strides or [-1]) >= 0 else None for s in specs),
         reference=reference,
         given_inputs=tuple(s.values if s.is_an_example else s.shape for s in specs),  # type: ignore[misc]

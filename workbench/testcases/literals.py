@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+NAMELESS = "function"
+
 
 @dataclass(frozen=True, repr=False)
 class Source:
@@ -29,13 +31,13 @@ def literal(value: Any) -> str:
         return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
     if isinstance(value, tuple | list):
         return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
-    if isinstance(value, str) and value.isidentifier():
+    if isinstance(value, str) and value.replace(" ", "_").isidentifier():
         return f'"{value}"'
     if isinstance(value, float) and not np.isfinite(value):
         return f'float("{value}")'
     if callable(value):
         name = getattr(value, "__name__", None) or variable_name(value)
-        return name if name.isidentifier() else "function"
+        return name if name.isidentifier() else NAMELESS
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 

@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from workbench.backends.choose import backend
-from workbench.errors import require
+from workbench.errors import require, short_traceback
 from workbench.reports.report import Report
 from workbench.testcases.function_case import function_case
 from workbench.testcases.signatures import accepts
@@ -15,15 +16,6 @@ _OF_CHECK = ("precision", "probe")
 _OF_BACKEND = ("contiguous", "isolate", "timeout")
 
 
-class Mismatch(AssertionError):
-    """A kernel does not match its reference. `report` has the details."""
-
-    report: Report
-
-    def _render_traceback_(self) -> list[str]:
-        return str(self).splitlines()
-
-
 def assert_matches(
     kernel: Any, reference: Callable[..., Any], /, *args: Any, **keywords: Any
 ) -> Report:
@@ -31,7 +23,7 @@ def assert_matches(
 
     Arguments are as for `case`. Unless the reference takes them itself, `precision` and `probe` go to
     `check`, and `contiguous`, `isolate` and `timeout` to `backend`. A `warn` is a Python warning, or
-    with `strict=True` an error.
+    with `strict=True` an error. The error has the `report`.
     """
     __tracebackhide__ = True
     require(callable(reference), f"reference={reference!r} is not a function or a module.")
@@ -47,6 +39,6 @@ def assert_matches(
     if report.verdict == "warn" and not strict:
         warnings.warn(str(report), stacklevel=3)
         return report
-    error = Mismatch(str(report))
-    error.report = report
+    error = AssertionError(str(report))
+    vars(error).update(report=report, _render_traceback_=partial(short_traceback, error))
     raise error

@@ -109,7 +109,7 @@ class Variants:
         report = self._seen[key] = self.examine(case, True)
         if report is None:
             self.refused.append(what)
-        return report and (f"at {what}", case, report)
+        return (f"at {what}", case, report) if report else None
 
     def _viewed(self) -> Iterator[tuple[str, FunctionCase]]:
         specs = self.case.specs

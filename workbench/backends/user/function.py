@@ -1,7 +1,6 @@
 """Any Python callable as a back end."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +20,7 @@ from workbench.testcases.function_case import FunctionCase
 class Function(Backend):
     """For a layer, `function(case, options)` gets inputs and weights rounded to storage."""
 
-    function: Callable[..., Any]
+    function: Any  # on its way to the worker, a Parcel
     contiguous: bool = False  # it needs such input
 
     def takes_views(self) -> bool:
