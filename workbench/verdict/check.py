@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from workbench.backends.base import Result
 from workbench.backends.choose import backend as choose
 from workbench.errors import Crashed, KernelError, Raised, Unsupported, one_of
@@ -88,13 +90,19 @@ def checked(trial: Trial, settings: dict[str, Any]) -> Report:
     return _labelled(report, trial, settings)
 
 
-def _variant(trial: Trial, own: Report, case: FunctionCase, probe: bool) -> Report | None:
+def _variant(trial: Trial, own: Report, case: FunctionCase, is_a_view: bool) -> Report | None:
     """None if the kernel refuses it."""
     other = Trial(case, trial.options, trial.backend, worker=trial.worker)
     try:
+        # A view has the case's own values, and most kernels give the very same result for it.
+        if is_a_view:
+            result = other.run(fill=NAN_FILL)
+            pairs = zip(result.outputs, own.actual, strict=False)
+            if not result.damage and all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
+                return own
         if own.arithmetic and not own.failed:  # a small case has too few errors to name it again
             other.declared = own.arithmetic
-        return _examined(other, {"is_added": True, "probe": probe})
+        return _examined(other, {"is_added": True, "probe": not is_a_view})
     except (Raised, Unsupported):
         return None
     except Crashed as error:

@@ -26,7 +26,7 @@ Sizes = dict[str, int]
 
 @dataclass
 class Variants:
-    """`examine` gives None if the kernel refuses a case. Its second argument asks for probes."""
+    """`examine` gives None if the kernel refuses a case. Its second argument is true for a view."""
 
     case: FunctionCase
     examine: Callable[[FunctionCase, bool], Report | None]
@@ -72,7 +72,7 @@ class Variants:
                 sizes[axis] = self._allowed(sizes, axis, length + 2 * i)
             yield from filter(None, [self._resized(sizes)])
         for what, case in self._viewed() if self.tries_views else ():
-            if (report := self.examine(case, False)) is None:
+            if (report := self.examine(case, True)) is None:
                 self.refused.append(what)
             else:
                 self._views += 1
@@ -106,7 +106,7 @@ class Variants:
         except WorkbenchError:
             return None
         what = ", ".join(f"{axis}={n}" for axis, n in sizes.items())
-        report = self._seen[key] = self.examine(case, True)
+        report = self._seen[key] = self.examine(case, False)
         if report is None:
             self.refused.append(what)
         return (f"at {what}", case, report) if report else None
