@@ -87,7 +87,7 @@ def jobs(dtype: str) -> Iterator[tuple[str, Any, Any, list[Any], list[str], list
         "poly_norm",
         ops.LigerPolyNormFunction.apply,
         poly_norm,
-        [x, t((3,)), t((1,))],
+        [x, t((3,)), t(())],
         ["B N"],
         [0, 1, 2],
     )

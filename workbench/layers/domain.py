@@ -19,6 +19,8 @@ class Domain:
     def fit(self, values: Array) -> Array:
         """Reflect values back in at the ends, so that they stay spread out."""
         low, high = self.low, self.high
+        if (low, high, self.gap) == (-np.inf, np.inf, 0):
+            return values
         with np.errstate(invalid="ignore"):
             if np.isfinite(high - low):
                 width = high - low

@@ -127,13 +127,11 @@ class FunctionCase(Case):
     def holding(self, inputs: Sequence[Array], weights: Mapping[str, Array]) -> FunctionCase:
         def held(index: int, own: Array, other: Array) -> Array:
             spec = self.specs[index]
-            if not spec.varies or other is own:
+            if not spec.varies or np.array_equal(own, other):  # its own may lie outside the domain
                 return own
             if (low := spec.hidden) is not None:  # it stays a mask, though it may hide more
                 return np.where(np.isneginf(other), low, own).astype(own.dtype)
-            fitted = self.domain(index).fit(other)
-            # Rounding may take the case's own value just outside.
-            return np.where(spec.stored(own) == other, other, fitted).astype(own.dtype)
+            return self.domain(index).fit(other).astype(own.dtype)
 
         arrays = tuple(map(held, range(len(inputs)), self.inputs, inputs))
         specs = tuple(

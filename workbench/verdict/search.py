@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +23,7 @@ from workbench.reports.report import Finding
 from workbench.testcases.case import Case
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import rounded
+from workbench.verdict.miniature import miniature
 from workbench.verdict.observation import Observation, admits, rms
 from workbench.verdict.probes import Probes, probes_of
 from workbench.verdict.recipes import RECIPES, ordinary
@@ -57,6 +58,7 @@ class Search:
     own: Oracle
     precision: Precision
     run: Callable[[Case], tuple[Array, ...]]
+    may_shrink: bool = True
 
     def __post_init__(self) -> None:
         case = self.own.case
@@ -74,6 +76,13 @@ class Search:
     @property
     def _base(self) -> Case:
         return self._recalled("base", lambda: ordinary(self.own.case), held=True)
+
+    @cached_property
+    def _miniature(self) -> tuple["Search", dict[Any, Any]] | None:
+        if self._is_small or not self.may_shrink:
+            return None
+        small = self._recalled("miniature", lambda: miniature(self.own, self._base))
+        return (Search(small.oracle, self.precision, self.run, False), small.twins) if small else None
 
     def oracle(self, case: Case) -> Oracle:
         return Oracle(rounded(case, self.own.placement), self.own.placement)
@@ -142,6 +151,9 @@ class Search:
         """The margin with which this data shows the mutant; a half if it only changes the result."""
 
         def measure() -> float:
+            if self._miniature:
+                small, twins = self._miniature
+                return small._strength(name, twins[mutant])
             oracle = self._recipe(name)
             if oracle is None or not oracle.change(mutant).any():
                 return 0
@@ -178,6 +190,9 @@ class Search:
             return any(would_fail(each, dropped, self.precision, margin, level) for each in oracles)
 
         def widest() -> int | None:
+            if self._miniature:
+                small, twins = self._miniature
+                return (small._plan(twins[node]) or (None, None))[1]
             widths = [min(probes.count, _WIDEST) if probes.kind not in ("max", "min") else 1]
             while widths[-1] > 2:
                 widths.append(max(widths[-1] // 8 * 2, 2))
