@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections import Counter
+from importlib.util import find_spec
 
 import workbench as wb
 from benchmarks import correct
@@ -67,6 +68,12 @@ def main():
             print(report)
     print(f"\nCorrect implementations: {verdicts.total()} runs, {dict(verdicts)}")
     alarms = verdicts.total() - verdicts["pass"]
+    if find_spec("torch"):
+        from benchmarks import own_references
+
+        is_short |= own_references.main()
+    else:
+        print("Install PyTorch to score checks against a user's own reference too.")
     return is_short or alarms > verdicts["warn"] or alarms >= 0.02 * verdicts.total()
 
 

@@ -135,6 +135,15 @@ def test_a_result_keeps_what_made_it_when_it_is_saved_again(tmp_path, monkeypatc
     assert again.device == "numpy"
 
 
+def test_a_saved_case_of_a_function_opens_whole():
+    report = wb.load(FIXTURES.with_name("format-2") / "function.wb")
+    assert report.headline == "PASS  scaled_sum (B=2, N=8) bfloat16, int32   kernel"
+    assert "B=2, N=1" in report.refused and report.overviews[0].axes == ("B",)
+    case = report.case.replace(reference=lambda x, table, gain: (x * table).sum(-1) * gain)
+    assert case.specs[0].domain == (0, 1) and case.inputs[1].tolist() == list(range(8))
+    assert wb.judge(case, report.actual).verdict == "pass"
+
+
 def test_the_fixtures_hold_every_kind_of_record():
     """So that no field can be renamed or dropped without a migration."""
     kinds = set()

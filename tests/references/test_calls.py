@@ -8,10 +8,10 @@ import threading
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import workbench as wb
 
+torch = pytest.importorskip("torch")
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((6, 20), np.float32), RNG.standard_normal(20, np.float32)
 

@@ -3,12 +3,11 @@
 import copy
 
 import pytest
-import torch
-import torch.nn.functional as F
-from torch import nn
 
 import workbench as wb
 
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
 torch.manual_seed(0)
 X, V, IMAGE, QUERY, KEY = (6, 20), (20,), (2, 4, 7, 6), (2, 4, 5, 8), (2, 2, 9, 8)
 IDS = torch.randint(0, 6, (11,))
