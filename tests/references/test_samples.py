@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.references.more_faults import FAULTS
 from tests.references.reported import CASES
 
 DTYPES = {"fp32": "float32", "fp16s": "float16", "bf16s": "bfloat16"}
@@ -81,3 +82,21 @@ def test_a_fault_in_every_fourth_column_is_no_lane_at_pack_1():
 
     (finding,) = wb.check(wb.case(lambda x: x * 3, (5, 32)), here(kernel)).findings
     assert "axis1 mod 4 = 3" in finding.message and "lane" not in str(finding)
+
+
+@pytest.mark.parametrize(
+    ("function", "sources", "slip", "dtype", "kinds"), FAULTS, ids=[each[2] for each in FAULTS]
+)
+def test_other_slips_fail_and_get_no_wrong_cause(function, sources, slip, dtype, kinds):
+    def kernel(slip):
+        def run(*xs):
+            wide = [np.array(x, np.float32) if "float" in x.dtype.name else x for x in xs]
+            return np.asarray(function(*wide, slip=slip)).astype(dtype)
+
+        return wb.backend(run, isolate=False)
+
+    case = wb.case(function, *(wb.tensor(s, dtype) if isinstance(s, tuple) else s for s in sources))
+    report = wb.check(case, kernel(slip))
+    assert report.verdict == ("warn" if kinds == "rounding" else "fail")
+    assert report.findings[0].kind in (kinds or "mismatch").split()
+    assert wb.check(case, kernel(None)).verdict == "pass"

@@ -91,8 +91,8 @@ def a_larger_tile_than_the_declared_one_is_named():
 
 
 @calibrates("UNSEEN_ROUNDINGS")
-def ones_own_reference_has_a_budget_of_a_few_dozen_ulps():
-    case = wb.case("Mine", np.linspace(1, 2, 64), reference=np.sqrt)
+def an_opaque_reference_has_a_budget_of_a_few_dozen_ulps():
+    case = wb.case("Mine", np.linspace(1, 2, 64), reference=lambda x: np.sqrt(x.tolist()))
     assert wb.judge(case, np.sqrt(case.inputs[0])).budget[0].max() < 2e-6
 
 

@@ -181,9 +181,9 @@ def test_the_cost_of_rounding_the_inputs_is_reported_beside_the_verdict():
     assert 1e-4 < costs[1] < 1e-3 < costs[2] < 1e-2
 
 
-def test_a_users_reference_gets_an_estimated_allowance():
+def test_a_reference_that_cannot_be_followed_gets_an_estimated_allowance():
     def cumulative(x):
-        return np.cumsum(np.sin(x), axis=-1)
+        return np.cumsum(np.sin(np.array(x.tolist(), x.dtype)), axis=-1)
 
     case = wb.case("MyOp", (4, 300), reference=cumulative)
     right = wb.check(case, here(lambda case, options: cumulative(case.inputs[0])))
@@ -250,7 +250,7 @@ def test_an_estimated_allowance_admits_both_sides_of_a_step():
 
 def test_an_estimated_allowance_counts_the_terms_of_every_input():
     def scaled_sum(scale, x):
-        return scale * x.cumsum(1)[:, -1]
+        return scale * np.array(x.tolist(), x.dtype).cumsum(1)[:, -1]
 
     case = wb.case("Mine", (1,), (4, 200_000), data="constant", reference=scaled_sum)
     assert kinds(wb.judge(case, scaled_sum(*case.inputs)))[:2] == ("warn", "inconclusive")

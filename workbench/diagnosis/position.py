@@ -39,28 +39,28 @@ def beyond_chance(region: Array, bad: Array, free: int = 0, dense: float = _DENS
 
 
 def lane(evidence: Evidence, bad: Array) -> Finding | None:
-    """An unpacked tensor has no lanes, but its loops may be vectorised or unrolled."""
-    pack, names = evidence.layout.pack, evidence.axes
-    axes = (0, bad.ndim - 1) if pack == 1 else (0,)
-    for axis in dict.fromkeys(axes):
-        length, hit = bad.shape[axis], _hit(bad, axis)
-        for modulus in (2, 4, 8, 16):
-            lanes = np.unique(hit % modulus)
-            members = np.isin(np.arange(length) % modulus, lanes)
-            repeats = len(hit) >= 2 * len(lanes) or length <= modulus == pack
-            is_periodic = (
-                repeats and len(lanes) < min(modulus, length) and len(hit) >= 0.75 * members.sum()
-            )
-            if is_periodic and explains(_along(members, axis, bad), bad):
-                name = names[axis]
-                advice = "the last lane" if list(lanes) == [modulus - 1] else "those lanes"
-                advice = f"{advice} of the pack, and the weights that go with it"
-                return Finding(
-                    "lane" if pack > 1 else "mismatch",
-                    f"every bad element has {name} mod {modulus} = {listed(lanes)} ({name} = {listed(hit)})."
-                    f" Check {advice if pack > 1 else f'what takes {name} in steps of {modulus}'}.",
-                    ((axis, tuple(hit.tolist())),),
-                )
+    if evidence.layout.pack == 1 or not (found := _period(evidence, bad, 0)):
+        return None
+    text, is_last = found
+    return Finding(
+        "lane",
+        f"every bad element has {text}. Check {'the last lane' if is_last else 'those lanes'} of the"
+        " pack, and the weights that go with it.",
+        ((0, tuple(_hit(bad, 0).tolist())),),
+    )
+
+
+def _period(evidence: Evidence, bad: Array, axis: int) -> tuple[str, bool] | None:
+    """The remainders that the bad indices share, and whether that is only the last one."""
+    length, hit, name = bad.shape[axis], _hit(bad, axis), evidence.axes[axis]
+    for modulus in (2, 4, 8, 16):
+        lanes = np.unique(hit % modulus)
+        members = np.isin(np.arange(length) % modulus, lanes)
+        repeats = len(hit) >= 2 * len(lanes) or length <= modulus == evidence.layout.pack
+        is_periodic = len(lanes) < min(modulus, length) and len(hit) >= 0.75 * members.sum()
+        if repeats and is_periodic and explains(_along(members, axis, bad), bad):
+            text = f"{name} mod {modulus} = {listed(lanes)} ({name} = {listed(hit)})"
+            return text, list(lanes) == [modulus - 1]
     return None
 
 
@@ -172,11 +172,12 @@ def broadcast(evidence: Evidence, bad: Array) -> Finding | None:
 
 def extent(evidence: Evidence, bad: Array) -> str:
     """Whatever the bad elements have in common, for a finding that names no cause."""
-    confined = [
-        f"{name} = {listed(hit)}"
-        for axis, name in enumerate(evidence.axes)
-        if len(hit := _hit(bad, axis)) <= min(4, bad.shape[axis] / 2)
-    ]
+    confined = []
+    for axis, name in enumerate(evidence.axes):
+        if period := _period(evidence, bad, axis):
+            confined.append(period[0])
+        elif len(hit := _hit(bad, axis)) <= min(4, bad.shape[axis] / 2):
+            confined.append(f"{name} = {listed(hit)}")
     return f" All have {' and '.join(confined)}." if confined and bad.sum() > 1 else ""
 
 

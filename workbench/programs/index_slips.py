@@ -23,7 +23,7 @@ from workbench.programs.primitives import (
 )
 from workbench.programs.values import Values, value_of
 
-_HIDES = -1e4  # the least that is added to a score to hide it
+HIDES = -1e4  # the least that is added to a score to hide it
 _HEAD_MAPS: dict[str, Callable[[Array, int, int], Array]] = {
     "h // {group}": lambda h, heads, group: h // group,
     "h % {heads}": lambda h, heads, group: h % heads,
@@ -45,7 +45,7 @@ def _mask_of(node: Node) -> tuple[Node, float, float] | None:
             case Function("select") if i == 0:
                 hides_if_true = isinstance(node.operands[1].op, Constant)
                 return (mask, low, high) if hides_if_true else (mask, high, low)
-            case Add(1) if low <= _HIDES and high == 0:
+            case Add(1) if low <= HIDES and high == 0:
                 return mask, high, low
             case Multiply() if (low, high) == (0, 1):
                 return mask, high, low
@@ -89,6 +89,15 @@ def moved_masks(node: Node) -> Iterator[Mutant]:
         }
 
     return _variants(node, make)
+
+
+def finite_masks(node: Node) -> Iterator[Mutant]:
+    """Where scores are lower still, what a finite number hides gets all the weight."""
+    for x in node.operands:
+        if isinstance(x.op, Constant) and np.isneginf(x.op.value).any():
+            slip = f"the mask at {node.where} hides with a finite number, such as {HIDES:,.0f}"
+            change = partial(_given, np.maximum(x.op.value, HIDES))
+            yield Mutant(x, "formula", slip, change, "Use −∞.", is_rough=True)
 
 
 def other_corners(node: Node) -> Iterator[Mutant]:

@@ -13,7 +13,14 @@ from workbench.numerics.arrays import Array
 from workbench.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from workbench.numerics.precision import Precision
 from workbench.programs.graph import Node, Program, is_sum, maximum_in, spread_terms, term_shape
-from workbench.programs.index_slips import moved_masks, other_corners, other_heads, overruns
+from workbench.programs.index_slips import (
+    HIDES,
+    finite_masks,
+    moved_masks,
+    other_corners,
+    other_heads,
+    overruns,
+)
 from workbench.programs.mutant import Mutant, ranged
 from workbench.programs.primitives import (
     Add,
@@ -75,9 +82,13 @@ def suspects(program: Program) -> Iterator[Mutant]:
                 counts = {1, 2, 3, *(length % tile for tile in _TILES)} & {*range(1, length)}
                 yield from (without(node, index >= length - count) for count in sorted(counts))
                 yield from (without(node, index == 0) for _ in range(length > 1 and len(shape) > 1))
+            if is_sum(node) and node not in program.outputs:
+                slip = f"the sum at {node.where} is left out"
+                yield Mutant(node, "term", slip, lambda values: np.zeros(()), _LOOP)
             yield from overruns(node, {-shape[-1] % tile for tile in _TILES} | {1})
-        elif isinstance(node.op, Function) and node.op.name in _LOOKALIKES:
-            yield from (_mistaken(node, *each) for each in _LOOKALIKES[node.op.name].items())
+        elif isinstance(node.op, Function) and len(node.operands) == 1 and node.op.ulps:
+            others = {"nothing": np.positive, **_LOOKALIKES.get(node.op.name, {})}
+            yield from (_mistaken(node, *each) for each in others.items())
         elif isinstance(node.op, Input):
             for axis in (axis for axis, length in enumerate(node.shape) if length > 1):
                 yield from (_shifted(node, axis, step) for step in (1, -1))
@@ -86,7 +97,7 @@ def suspects(program: Program) -> Iterator[Mutant]:
 def _of(node: Node, program: Program) -> Iterator[Mutant]:
     first, last = (*node.operands, node)[0], (node, *node.operands)[-1]
     if found := list(moved_masks(node)):
-        yield from found
+        yield from (*found, *finite_masks(node))
         return
     match node.op:
         case Input() if node.size > 1:
@@ -170,8 +181,13 @@ def _of_terms(node: Node, program: Program) -> Iterator[Mutant]:
     elif node.op.how != "prod":
         pick, start = (np.maximum, "−∞") if node.op.how == "max" else (np.minimum, "+∞")
         advice = f"Start it from {start}, and pad with that too."
-        slip = f"{what} starts from zero"
+        slip = f"{what} starts from zero, or another finite number"
         yield Mutant(node, "formula", slip, lambda values: pick(values[node], 0), advice)
+        stand_in = HIDES if node.op.how == "max" else -HIDES
+        slip = f"{what} starts from a finite number, such as {stand_in:,.0f}"
+        yield Mutant(
+            node, "formula", slip, lambda v: pick(v[node], stand_in), advice, is_rough=True
+        )
         if node.size > 1:
             slip = f"{what} is taken over the whole tensor"
             yield Mutant(node, "formula", slip, lambda v: pick.reduce(v[node], axis=None))
@@ -304,7 +320,7 @@ def _in_one_pass(node: Node, x: Node) -> Mutant:
 
 
 def _mistaken(node: Node, name: str, function: Callable[[Array], Array]) -> Mutant:
-    slip = f"{name} is used in place of {node.op.name} at {node.where}"
+    slip = f"{name} is done in place of {node.op.name} at {node.where}"
     return Mutant(node, "formula", slip, lambda values: function(values[node.operands[0]]))
 
 

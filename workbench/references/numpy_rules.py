@@ -129,5 +129,5 @@ POINTWISE: dict[str, Any] = {
     "where": rules.pointwise("where"),
     "clip": _clip,
     "full_like": lambda a, fill_value, *_, **keywords: number(fill_value),
-    **dict.fromkeys(("round", "nan_to_num", "isneginf", "isposinf", "isclose", "astype")),
+    **dict.fromkeys(("round", "nan_to_num", "isneginf", "isposinf", "isclose")),
 }

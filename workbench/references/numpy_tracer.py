@@ -157,7 +157,7 @@ class NumpyTracer(Tracer):
             return self.assign(args[0], ..., args[1])
         if name in ("copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"):
             raise Untraceable(f"`{name}` updates some elements in a way that has no rule")
-        if name == "astype":
+        if name == "astype" and not is_pointwise:
             return self.converted(*args)
         keywords = dict(keywords)
         if is_float_type(keywords.get("dtype")):
@@ -199,7 +199,7 @@ class NumpyTracer(Tracer):
     def converted(self, x: Any, dtype: Any, **_: Any) -> Any:
         name = np.dtype(dtype).name
         if not is_float_type(dtype):
-            return self.call("trunc", lambda v: v.astype(name), (x,), {}, is_pointwise=True)
+            return self.call("astype", lambda v: v.astype(name), (x,), {}, is_pointwise=True)
         result = np.array(rounded_to_type(self.array(x), name))
         with self.at_line():
             self.cast(_plain(x), result, name)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -19,6 +20,8 @@ from workbench.references.memory import Allocation, Place, compact, gathered, nu
 from workbench.references.trees import leaves, mapped
 
 _LIBRARIES = ("workbench", "numpy", "torch", "contextlib")
+
+_CASTS = ("astype", "_to_copy")
 
 
 class Untraceable(Exception):
@@ -206,6 +209,8 @@ class Tracer:
 
         target, shapes = call.function, [y.shape for y in examples]
         template = mapped(lambda x: _SLOT if self.is_tensor(x) else x, (call.args, call.keywords))
+        if call.name in _CASTS and dtypes[0].kind == "f" and examples[i].dtype.kind in "iu":
+            return apply("trunc", partial(_truncated, np.iinfo(examples[i].dtype)), *operands)
         if is_pointwise:
             traits = rules.traits_of(call.name, is_float(examples[i]))
             return apply(call.name, lambda *xs: function(*xs)[i], *operands, **traits)
@@ -228,6 +233,11 @@ def or_open(
     if [y.shape for y in results] == list(shapes):
         return results
     return [np.full(shape, np.nan) for shape in shapes]
+
+
+def _truncated(info: Any, x: Array) -> Array:
+    """A float that does not fit an integer type has no right result."""
+    return np.where((x > info.min - 1) & (x < info.max + 1), np.trunc(x), np.nan)
 
 
 def _as_type(values: Array, dtype: np.dtype[Any]) -> Array:

@@ -15,6 +15,7 @@ from workbench.errors import WorkbenchError, one_of, require, whole_number
 from workbench.layers.domain import Domain
 from workbench.numerics.arrays import Array, Shape, as_array, checked_shape, type_name
 from workbench.numerics.formats import FORMATS, is_float_type, rounded_to_type
+from workbench.programs.index_slips import HIDES
 from workbench.testcases.literals import keywords, literal
 
 _DTYPES = (
@@ -22,7 +23,6 @@ _DTYPES = (
     *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "bool"),
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 )
-_HIDES = -1e4  # the least that an additive mask adds
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,7 +53,7 @@ class Spec:
         if self.values is None or self.dtype not in FORMATS:
             return None
         low = self.values.min()
-        is_a_mask = low <= _HIDES and ((self.values == low) | (self.values == 0)).all()
+        is_a_mask = low <= HIDES and ((self.values == low) | (self.values == 0)).all()
         return float(low) if is_a_mask else None
 
     @property

@@ -128,6 +128,7 @@ RECIPES: dict[str, Recipe] = {
     "values near 1e-6": _inputs(lambda x, rng, i: x * 2**-20),
     "inputs of zero": _between(0, 0),
     "values of 16,384 ± 4": _between(16380, 16388),
+    "values of −16,384 ± 4": _between(-16388, -16380),
     "values of up to 2,000": _between(-2e3, 2e3),
     "values of up to 200,000": _between(-2e5, 2e5),
     "weights near 1e-5": _tiny_weights,
