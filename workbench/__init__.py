@@ -18,7 +18,7 @@ from workbench.models.load import load_model
 from workbench.models.plan import plan, save_model
 from workbench.models.run import run_model
 from workbench.models.tracing import trace
-from workbench.numerics.formats import round_to
+from workbench.numerics.catalog import round_to
 from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.references.gradient import gradient

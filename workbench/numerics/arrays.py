@@ -15,7 +15,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 MAX_ELEMENTS = 2**30  # kernels index with 32-bit integers
-_NOT_NUMPYS = ("bfloat16", "float8")
+_NOT_NUMPYS = ("bfloat16", "float8", "float6_", "float4_")
 
 
 def as_array(argument: str, values: Any) -> Array:

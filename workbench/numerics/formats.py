@@ -6,8 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from workbench.errors import one_of
-from workbench.numerics.arrays import Array, as_array, dtype_name
+from workbench.numerics.arrays import Array
 
 ROUNDINGS = ("nearest", "away", "truncate")
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
@@ -20,6 +19,8 @@ class Format:
     epsilon: float  # the gap above 1
     smallest_normal: float
     largest: float
+    overflow: str = "infinity"  # what a larger value becomes: that, "nan" or "largest"
+    has_negative_zero: bool = True
 
     @property
     def roundoff(self) -> float:
@@ -44,8 +45,22 @@ class Format:
         """Whether a store turns subnormals into zero, as ncnn's truncating fp16 cast does."""
         return rounding == "truncate" and self.name == "float16"
 
-    def round(self, values: Array, rounding: str | None = None) -> Array:
+    @property
+    def extreme_codes(self) -> tuple[int, ...]:
+        """Of the lowest, the smallest and the largest number, in a format of at most 8 bits."""
+        return tuple(self.codes(np.array([-self.largest, self.smallest, self.largest])).tolist())
+
+    def codes(self, values: Array, rounding: str | None = None) -> Array:
+        """One to a byte. They saturate."""
+        return self.round(values, rounding, saturate=True).astype(self.name).view(np.uint8)
+
+    def decoded(self, codes: Array) -> Array:
+        return codes.astype(np.uint8).view(self.name).astype(np.float64)
+
+    def round(self, values: Array, rounding: str | None = None, saturate: bool = False) -> Array:
         """Round once, from any float type, and hold the result in float32 (float64 in itself)."""
+        if saturate:
+            values = np.clip(np.asarray(values, np.float64), -self.largest, self.largest)
         if self.name == "float64":
             return values.astype(np.float64)
         if self.name not in FORMATS:
@@ -67,22 +82,27 @@ class Format:
         with np.errstate(all="ignore"):
             size = np.abs(values, dtype=np.float64)
             ulp = self.ulp(size)
-            steps = size / ulp
-            whole = np.floor(steps)
-            if rounding == "away":
-                whole += steps - whole >= 0.5
-            elif rounding != "truncate":
-                whole = np.rint(steps)
-            size = np.where(np.isfinite(size), whole * ulp, size)
-            size = np.where(size > self.largest, np.inf, size)
+            size = np.where(np.isfinite(size), whole(size / ulp, rounding) * ulp, size)
+            beyond = {"infinity": np.inf, "nan": np.nan, "largest": self.largest}[self.overflow]
+            size = np.where(size > self.largest, beyond, size)
             if self.flushes(rounding):
                 size = np.where(size < self.smallest_normal, 0, size)
-            return np.copysign(size, values).astype(np.float32)
+            signed = np.copysign(size, values)
+            return np.asarray(signed if self.has_negative_zero else signed + 0.0, np.float32)
+
+
+def whole(values: Array, rounding: str | None = None) -> Array:
+    if rounding in (None, "nearest"):
+        return np.rint(values)
+    cut = np.trunc(values)
+    return cut if rounding == "truncate" else cut + np.trunc(2 * (values - cut))
 
 
 def _format(name: str) -> Format:
     info = ml_dtypes.finfo(name)
-    return Format(name, info.bits, float(info.eps), float(info.smallest_normal), float(info.max))
+    numbers = float(info.eps), float(info.smallest_normal), float(info.max)
+    overflow = "largest" if info.bits < 8 else "nan" if "fn" in name else "infinity"
+    return Format(name, info.bits, *numbers, overflow, not name.endswith("uz"))
 
 
 FORMATS = {name: _format(name) for name in ("float16", "bfloat16", "float32", "float64")}
@@ -90,6 +110,16 @@ FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FORMATS.values()
 # Tensor cores multiply in it, and nothing is stored in it.
 TF32 = Format("tf32", 19, FLOAT16.epsilon, FLOAT32.smallest_normal, (2 - 2.0**-10) * 2.0**127)
 ARITHMETIC_FORMATS = {"tf32": TF32, **FORMATS}
+# Nothing computes in these. Their values are exact in float32, which is how we hold them.
+SMALL_FLOATS = {
+    name: _format(name)
+    for name in (
+        *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
+        *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
+    )
+}
+E4M3, E5M2, E2M1 = (SMALL_FLOATS[n] for n in ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"))
+FLOATS = ARITHMETIC_FORMATS | SMALL_FLOATS
 
 
 def is_float_type(dtype: Any) -> bool:
@@ -102,18 +132,5 @@ def rounded_to_type(values: Array, dtype: str) -> Array:
     if np.dtype(dtype).itemsize > 2:
         return np.asarray(values, np.float64)
     with np.errstate(all="ignore"):
-        narrow = FORMATS[dtype].round(values) if dtype in FORMATS else values.astype(dtype)
+        narrow = FLOATS[dtype].round(values) if dtype in FLOATS else values.astype(dtype)
     return np.asarray(narrow).astype(np.float64)
-
-
-def round_to(x: Any, format: Any, rounding: str = "nearest") -> Array:
-    """The float32 values of `x` rounded to "float16", "bfloat16" or "float32".
-
-    `nearest` breaks ties to even and `away` away from zero. `truncate` drops the low bits, and in
-    float16 also flushes subnormals to zero. All three overflow to infinity, and keep NaN and the
-    sign of zero.
-    """
-    name = dtype_name(format)
-    one_of("format", name, ("float16", "bfloat16", "float32"))
-    one_of("rounding", rounding, ROUNDINGS)
-    return FORMATS[name].round(as_array("x", x), rounding)

@@ -1,0 +1,139 @@
+"""What the scaled formats share: a value is scale × (level − zero point) + minimum."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import require
+from workbench.numerics.arrays import Array, Shape
+
+Parts = tuple[Array, ...]  # as a kernel gets them
+# Unpacked. "codes" has the tensor's shape, and the others have a shorter last axis.
+Fields = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """All but `levels` have one number for each group. Each is exact in float64."""
+
+    levels: Array
+    scales: Array
+    zeros: Array | None = None
+    minimums: Array | None = None
+
+    def spread(self, by_group: Array) -> Array:
+        return np.repeat(by_group, self.levels.shape[-1] // by_group.shape[-1], -1)
+
+    @property
+    def values(self) -> Array:
+        with np.errstate(all="ignore"):
+            levels = self.levels if self.zeros is None else self.levels - self.spread(self.zeros)
+            scaled = levels * self.spread(self.scales)
+            whole = scaled if self.minimums is None else scaled + self.spread(self.minimums)
+            return whole.astype(np.float32)
+
+    @property
+    def offsets(self) -> Array:
+        """What the zero point and the minimum add to each value."""
+        return replace(self, levels=np.zeros(self.levels.shape)).values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaled:
+    """A format whose codes share scales, in groups along the last axis."""
+
+    name: str
+    block: int  # a stored row is a multiple of this long
+    ranges: dict[str, tuple[int, ...]]  # the extreme values of each field of integers
+    tiny: float  # values of this size get a scale near the low end of its type
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def quantize(self, values: Array, rounding: str | None = None) -> Fields:
+        raise NotImplementedError
+
+    def terms(self, fields: Fields) -> Terms:
+        raise NotImplementedError
+
+    def pack(self, fields: Fields) -> Parts:
+        raise NotImplementedError
+
+    def unpack(self, parts: Parts) -> Fields:
+        raise NotImplementedError
+
+    def shape_of(self, codes: Array) -> Shape:
+        """Of the values, from the first of the parts."""
+        raise NotImplementedError
+
+    def gaps(self, levels: Array) -> Any:
+        """From each level to the next."""
+        return 1.0
+
+    def check(self, shape: Shape, multiple: int | None = None) -> None:
+        multiple = multiple or self.block
+        require(
+            len(shape) and shape[-1] and shape[-1] % multiple == 0,
+            f"{self.name} needs a last axis whose length is a multiple of {multiple}, and the"
+            f" shape is {shape}.",
+        )
+
+    def round(self, values: Array, rounding: str | None = None) -> Array:
+        """The values that it keeps, in float32. A last block that is not whole is padded."""
+        length = values.shape[-1]
+        padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -length % self.block)])
+        return self.terms(self.quantize(padded, rounding)).values[..., :length]
+
+    def encode(self, values: Array) -> Parts:
+        self.check(values.shape)
+        return self.pack(self.quantize(values))
+
+    def decode(self, parts: Parts) -> Array:
+        return self.terms(self.unpack(parts)).values
+
+    def checked_parts(self, parts: Parts) -> Parts:
+        """A copy, if they have the types and shapes that `encode` gives."""
+        shape = self.shape_of(parts[0])
+        wanted = self.encode(np.zeros(shape, np.float32))
+
+        def described(arrays: Parts) -> str:
+            return ", ".join(f"{each.dtype} {each.shape}" for each in arrays)
+
+        require(
+            described(parts) == described(wanted),
+            f"{self.name} of shape {shape} is held as {described(wanted)}, not {described(parts)}.",
+        )
+        return tuple(np.array(each, order="C") for each in parts)
+
+    def bits(self, shape: Shape) -> float:
+        """For each value, with the scales counted."""
+        zeros = np.zeros(shape, np.float32)
+        return 8 * sum(each.nbytes for each in self.encode(zeros)) / zeros.size
+
+
+def grouped(values: Array, length: int) -> Array:
+    return values.reshape(*values.shape[:-1], -1, length)
+
+
+def joined(groups: Array) -> Array:
+    return groups.reshape(*groups.shape[:-2], -1)
+
+
+def packed_bits(codes: Array, bits: int, run: int) -> Array:
+    """`run` bytes take the next `run` codes in their low bits, the next above those, and so on."""
+    lanes = codes.astype(np.uint8).reshape(*codes.shape[:-1], -1, 8 // bits, run) & (2**bits - 1)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return joined(np.bitwise_or.reduce(lanes << shifts, -2))
+
+
+def unpacked_bits(data: Array, bits: int, run: int) -> Array:
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    lanes = grouped(data, run)[..., None, :] >> shifts & (2**bits - 1)
+    return lanes.reshape(*data.shape[:-1], -1)
+
+
+def divided(a: Any, b: Array) -> Array:
+    """Zero where the divisor is, as in a block of zeros."""
+    with np.errstate(all="ignore"):
+        return np.where(b == 0, 0, a / b)
