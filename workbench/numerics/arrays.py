@@ -67,6 +67,11 @@ def checked_shape(argument: str, shape: Any) -> Shape:
     return shape
 
 
+def cycled(values: Array, shape: Shape) -> Array:
+    """Cut or repeated along each axis."""
+    return values[np.ix_(*(np.arange(n) % m for n, m in zip(shape, values.shape, strict=True)))]
+
+
 def axis_names(rank: int) -> tuple[str, ...]:
     named = {1: "w", 2: "hw", 3: "chw", 4: "cdhw"}
     return tuple(named.get(rank, (f"axis{i}" for i in range(rank))))

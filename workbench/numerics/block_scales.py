@@ -46,7 +46,7 @@ def centred(zero: int, x: Array) -> Fields:
 
 
 def spanning(top: int, x: Array) -> Fields:
-    low = x.min(-1, keepdims=True)
+    low = np.take_along_axis(x, x.argmin(-1, keepdims=True), -1)  # the first of 0 and -0
     d = (x.max(-1, keepdims=True) - low) / top
     return {"d": d, "m": low, "codes": np.trunc((x - low) * _inverse(d) + 0.5).clip(0, top)}
 
@@ -127,7 +127,10 @@ def _best_scale(x: Array) -> tuple[Array, Array]:
     best = scale * cross
     for tried, cross, square in map(trial, (*range(-9, 0), *range(1, 10))):
         is_better = (square > 0) & (cross * cross > best * square)
-        levels, scale = np.where(is_better, tried, levels), np.where(is_better, cross / square, scale)
+        levels, scale = (
+            np.where(is_better, tried, levels),
+            np.where(is_better, cross / square, scale),
+        )
         best = np.where(is_better, scale * cross, best)
     is_empty = np.abs(peak) < _NEGLIGIBLE
     return np.where(is_empty, 0, scale), np.where(is_empty, 0, levels + 32)

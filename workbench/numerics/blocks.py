@@ -105,7 +105,8 @@ class Blocks(Scaled):
 
     def unpack(self, parts: Parts) -> Fields:
         blocks = np.ascontiguousarray(parts[0]).view(self.struct)
-        codes, fields = np.zeros((), np.uint8), {}
+        codes: Array = np.zeros((), np.uint8)
+        fields = {}
         for name, member in zip(self.struct.names or (), self.members, strict=True):
             data = blocks[name]
             if isinstance(member, _Bits):

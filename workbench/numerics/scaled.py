@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import require
-from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.arrays import Array, Shape, cycled
 
 Parts = tuple[Array, ...]  # as a kernel gets them
 # Unpacked. "codes" has the tensor's shape, and the others have a shorter last axis.
@@ -91,6 +91,12 @@ class Scaled:
 
     def decode(self, parts: Parts) -> Array:
         return self.terms(self.unpack(parts)).values
+
+    def resized(self, parts: Parts, shape: Shape) -> Parts:
+        """Cut or repeated. Quantising its values again could give other codes."""
+        self.check(shape)
+        old, new = self.unpack(parts), self.quantize(np.zeros(shape, np.float32))
+        return self.pack({name: cycled(old[name], each.shape) for name, each in new.items()})
 
     def checked_parts(self, parts: Parts) -> Parts:
         """A copy, if they have the types and shapes that `encode` gives."""

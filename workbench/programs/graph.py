@@ -323,9 +323,12 @@ def spread_terms(node: Node, values: Array) -> Array:
     return values.reshape([n if axis in node.op.axes else 1 for axis, n in enumerate(shape)])
 
 
-def leaf(key: int | str, shape: Shape, name: str = "", axes: Sequence[str] = ()) -> Node:
+def leaf(
+    key: int | str, shape: Shape, name: str = "", axes: Sequence[str] = (), dtype: str = ""
+) -> Node:
     is_weight = isinstance(key, str)
     axes = axes or (
         [f"axis {i}" for i in range(len(shape))] if is_weight else axis_names(len(shape))
     )
-    return Node(Input(key, name or (key if is_weight else f"input {key}"), tuple(axes)), (), shape)  # type: ignore[arg-type]
+    name = name or (str(key) if is_weight else f"input {key}")
+    return Node(Input(key, name, tuple(axes), dtype), (), shape)

@@ -13,6 +13,7 @@ class Input:
     key: int | str  # an input's index or a weight's name
     name: str = ""  # the user's, with those of its axes
     axes: tuple[str, ...] = ()
+    dtype: str = ""  # where the user gave one
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from workbench.errors import WorkbenchError, known_names, require, whole_number
 from workbench.layers.domain import Domain
 from workbench.layers.record import Layer, Params
 from workbench.numerics.arrays import Array, Shape, checked_shape
-from workbench.numerics.formats import FORMATS, is_float_type
+from workbench.numerics.formats import FORMATS, SMALL_FLOATS, is_float_type
 from workbench.programs.graph import leaf
 from workbench.references.recording import Operand, Recording, Reference, record, tracer_for
 from workbench.references.tracer import Kind
@@ -92,7 +92,7 @@ class FunctionCase(Case):
 
     def recorded(self) -> Recording:
         def kind(spec: Spec) -> Kind:
-            if not is_float_type(spec.dtype):
+            if not is_float_type(spec.plain):
                 return Kind.CONSTANT
             is_narrow = spec.dtype in FORMATS and FORMATS[spec.dtype].bits == 16
             return Kind.VARYING if spec.varies else Kind.FIXED_NARROW if is_narrow else Kind.FIXED
@@ -104,7 +104,11 @@ class FunctionCase(Case):
             held = (*function.named_parameters(), *function.named_buffers())  # type: ignore[attr-defined]
             names = {id(value): name for name, value in held}
         operands = [
-            Operand(leaf(i, x.shape, s.name, self.axis_names(x.shape)), x.reshape(s.shape), kind(s))
+            Operand(
+                leaf(i, x.shape, s.name, self.axis_names(x.shape), s.dtype),
+                x.reshape(s.shape),
+                kind(s),
+            )
             for i, (s, x) in enumerate(zip(self.specs, self.inputs, strict=True))
         ]
 
@@ -137,12 +141,18 @@ class FunctionCase(Case):
 
         arrays = tuple(map(held, range(len(inputs)), self.inputs, inputs))
         specs = tuple(
-            spec
-            if np.array_equal(x, own)
-            else dataclasses.replace(spec, values=x.reshape(spec.shape))
+            spec if np.array_equal(x, own) else spec.holding(x)
             for spec, x, own in zip(self.specs, arrays, self.inputs, strict=True)
         )
-        return dataclasses.replace(self, inputs=arrays, specs=specs)
+        return self.holding_specs(specs)
+
+    def holding_specs(self, specs: Sequence[Spec]) -> FunctionCase:
+        """The same call, on the examples of those that are new."""
+        inputs = (
+            own if new is old or new.values is None else new.values.reshape(own.shape)
+            for new, old, own in zip(specs, self.specs, self.inputs, strict=True)
+        )
+        return dataclasses.replace(self, inputs=tuple(inputs), specs=tuple(specs))
 
     def with_specs(self, specs: Sequence[Spec], **changes: Any) -> FunctionCase:
         reference = changes.pop("reference", self.reference)
@@ -194,7 +204,7 @@ class FunctionCase(Case):
                 recordings={None: Recording(program, recording.types, (), notes)},
             )
         is_quantised = any(
-            np.dtype(s.dtype).itemsize == 1 and s.dtype != "bool" for s in self.specs
+            np.dtype(s.plain).itemsize == 1 and s.dtype != "bool" for s in self.specs
         )
         coarsest = max(FORMATS.get(s.dtype, FORMATS["float32"]).epsilon for s in self.specs)
 
@@ -218,7 +228,9 @@ class FunctionCase(Case):
         return self.with_specs(specs, **changes)
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
-        return _is_allowed(self.given.get("such_that"), {**self.sizes, **sizes})
+        blocks = ((s.axes[-1], s.scaled.block) for s in self.specs if s.scaled)
+        is_whole = not any(sizes.get(axis, 0) % block for axis, block in blocks)
+        return is_whole and _is_allowed(self.given.get("such_that"), {**self.sizes, **sizes})
 
     def source(self, longest: float = LONGEST_LITERAL, spell: Any = literal) -> str | None:
         if any(spec.values is not None and spec.values.size > longest for spec in self.specs):
@@ -254,7 +266,7 @@ def _shape_as_tensor(value: Any) -> Any:
 def _changed(spec: Spec, source: Any) -> Spec:
     if isinstance(source, tuple):
         return spec.with_shape(source if spec.shape else ())
-    new = tensor(source)
+    new = tensor(source, spec.dtype if spec.is_narrow and not isinstance(source, Spec) else None)
     kept = {"axes": spec.axes, "domain": spec.domain, "fixed": spec.fixed}
     is_alike = new is not source and len(new.shape) == len(spec.shape)
     return dataclasses.replace(new, **kept) if is_alike else new  # type: ignore[arg-type]
@@ -333,13 +345,14 @@ def _unrecorded(reference: Any, args: Any, given: Any, settings: dict[str, Any])
         len(libraries) < 2, "some tensors are numpy's and some PyTorch's. Use one kind for all."
     )
     seed = whole_number("seed", settings.get("seed", 0), 0)
-    floats = [FORMATS[s.dtype] for s in specs if s.varies] or [FORMATS.get(s.dtype) for s in specs]
+    floats = [FORMATS.get(s.dtype) for s in [s for s in specs if s.varies] or specs]
     coarsest = max(filter(None, [*floats, FORMATS["float32"]]), key=lambda each: each.epsilon)
     plain = dict(zip(names, arguments[0], strict=True)) | arguments[1]
+    drawn = [s.drawn(_filled(s, sizes, settings.get("data", "uniform"), seed)) for s in specs]
     return FunctionCase(
         layer=name_of(reference),
         params=Params({n: x for n, x in plain.items() if isinstance(x, int | float | str)}),
-        inputs=tuple(_filled(spec, sizes, settings.get("data", "uniform"), seed) for spec in specs),
+        inputs=tuple(values for _, values in drawn),
         weights=Params({}),
         output_shapes=(),
         dtype=coarsest.name,
@@ -347,7 +360,7 @@ def _unrecorded(reference: Any, args: Any, given: Any, settings: dict[str, Any])
         reference=reference,
         given_inputs=tuple(s.values if s.is_an_example else s.shape for s in specs),  # type: ignore[misc]
         given=settings,
-        specs=tuple(specs),
+        specs=tuple(spec for spec, _ in drawn),
         arguments=arguments,
         library=libraries.pop() if libraries else "torch" if uses_torch(reference) else "",
     )
@@ -357,8 +370,10 @@ def _filled(spec: Spec, sizes: Mapping[str, int], draw: Any, seed: int) -> Array
     shape = spec.shape or (1,)
     if spec.values is not None:
         return spec.values.reshape(shape)
-    dtype = "float64" if is_float_type(spec.dtype) else spec.dtype
+    dtype = "float64" if is_float_type(spec.plain) else spec.dtype
     values = filling.filled(spec.name, shape, draw, seed, dtype, spec.bounds(sizes))
+    if small := SMALL_FLOATS.get(spec.dtype):
+        values = np.where(np.isinf(values), values, values.clip(-small.largest, small.largest))
     return filling.aliased(shape, spec.stored(values), spec.strides)
 
 

@@ -34,7 +34,10 @@ def converted(case: Case, options: Options) -> Case:
         if case.dtype != "float32":
             raise Unsupported(f"the case's tensors are {case.dtype}, not {dtype}")
         return case.with_specs(
-            [tensor(s, dtype, domain=s.domain) if s.varies else s for s in case.specs]
+            [
+                tensor(s, dtype, domain=s.domain) if s.varies and not s.is_narrow else s
+                for s in case.specs
+            ]
         )
     if case.record.quantize is None:
         raise Unsupported(f"{case.layer} has no int8 form")
@@ -95,8 +98,12 @@ def _as_typed(
 
     if precision.packed_only and precision.storage != case.dtype:
         precision = replace(precision, storage="float32", packed_only=False)
+    inputs = [
+        replace(layout, pack=1) if spec.is_narrow else layout
+        for layout, spec in zip(inputs, case.specs, strict=True)
+    ]
     return Placement(
-        tuple(map(typed, inputs, (spec.dtype for spec in case.specs))),
+        tuple(map(typed, inputs, (spec.plain for spec in case.specs))),
         tuple(map(typed, outputs, case.result_types or case.casts)),
         case.dtype,
         precision,

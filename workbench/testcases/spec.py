@@ -13,13 +13,15 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, one_of, require, whole_number
 from workbench.layers.domain import Domain
-from workbench.numerics.arrays import Array, Shape, as_array, checked_shape, type_name
-from workbench.numerics.formats import FORMATS, is_float_type, rounded_to_type
+from workbench.numerics.arrays import Array, Shape, as_array, checked_shape, cycled, type_name
+from workbench.numerics.catalog import format_name, held, scaled_format
+from workbench.numerics.formats import FLOATS, FORMATS, SMALL_FLOATS, is_float_type
+from workbench.numerics.scaled import Parts, Scaled
 from workbench.testcases.literals import keywords, literal
 
 _DTYPES = (
-    *FORMATS,
-    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "bool"),
+    *FLOATS,
+    "bool",
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 )
 _HIDES = -1e4  # the least that an additive mask adds
@@ -41,11 +43,27 @@ class Spec:
     offset: int = 0
     requires_grad: bool = False
     name: str = ""
+    parts: Parts = ()  # of a scaled format: what the kernel gets, and `values` stands for
+
+    @property
+    def scaled(self) -> Scaled | None:
+        return scaled_format(self.dtype)
+
+    @property
+    def plain(self) -> str:
+        """Its type, or float32 for a format that is no type of numpy's."""
+        return "float32" if self.scaled or self.dtype == "tf32" else self.dtype
+
+    @property
+    def is_narrow(self) -> bool:
+        """Its format is one that no kernel computes in."""
+        return is_float_type(self.plain) and self.dtype not in FORMATS
 
     @property
     def varies(self) -> bool:
         """A check may give it other values."""
-        return self.dtype in FORMATS and not self.fixed and not _overlaps(self.shape, self.strides)
+        is_free = not self.fixed and not _overlaps(self.shape, self.strides)
+        return is_free and is_float_type(self.plain)
 
     @property
     def hidden(self) -> float | None:
@@ -70,11 +88,40 @@ class Spec:
         return Domain(low, high)
 
     def stored(self, values: Array) -> Array:
-        """Rounded to its type, and held as `values` is."""
-        if not is_float_type(self.dtype) or self.dtype == "float64":
-            return values.astype(self.dtype)
-        with np.errstate(over="ignore"):
-            return rounded_to_type(values, self.dtype).astype(np.float32)
+        """Rounded to its type, and held as `values` is. A scaled format is left to `holding`."""
+        if self.scaled:
+            return values
+        format = FLOATS.get(self.dtype)
+        return format.round(values) if format else values.astype(self.dtype)
+
+    def holding(self, values: Array) -> Spec:
+        """With other data, as near as its format allows. Unchanged if it has no room for that."""
+        values = values.reshape(self.shape)
+        if self.scaled:
+            other = self.with_parts(self.scaled.encode(values))
+            return other if np.isfinite(values + other.values).all() else self
+        if format := FLOATS.get(self.dtype) if self.is_narrow else None:
+            values = values if format.overflow == "infinity" else np.nan_to_num(values)
+            values = np.where(np.isinf(values), values, format.round(values, saturate=True))
+        return replace(self, values=values.astype(np.float32) if self.is_narrow else values)
+
+    def with_parts(self, parts: Parts) -> Spec:
+        assert self.scaled is not None
+        values = self.scaled.decode(parts)
+        return replace(self, parts=parts, values=values, shape=values.shape)
+
+    def drawn(self, values: Array) -> tuple[Spec, Array]:
+        """For generated data: itself with any bytes, and the values that it keeps."""
+        if not self.is_narrow or self.values is not None:
+            return self, values
+        other = _typed(replace(self, values=values, parts=()), self.dtype)
+        assert other.values is not None
+        return replace(self, parts=other.parts), other.values
+
+    def lent(self, values: Array) -> Parts:
+        """The bytes of a scaled format or a small float, for a kernel that has no type for it."""
+        small = SMALL_FLOATS.get(self.dtype)
+        return (values.astype(small.name).view(np.uint8),) if small else self.parts
 
     def with_shape(self, shape: Shape) -> Spec:
         """An example is cut or repeated, and a view stays the same kind of view."""
@@ -84,10 +131,10 @@ class Spec:
         if shape == self.shape:
             return self
         values, strides = self.values, self.strides and _restrided(self.shape, self.strides, shape)
+        if values is not None and self.scaled:
+            return self.with_parts(self.scaled.resized(self.parts, checked_shape(self.name, shape)))
         if values is not None:
-            values = values[
-                np.ix_(*(np.arange(n) % m for n, m in zip(shape, self.shape, strict=True)))
-            ]
+            values = cycled(values, shape)
         return replace(self, shape=checked_shape(self.name, shape), values=values, strides=strides)
 
     def source(self, spell: Any = literal) -> str:
@@ -104,7 +151,11 @@ class Spec:
             "requires_grad": self.requires_grad,
         }
         rest = keywords({name: value for name, value in given.items() if value})
-        return f"wb.tensor({', '.join([spell(first), literal(self.dtype), *rest])})"
+        text = spell(first)
+        if self.scaled and self.values is not None:
+            text = ", ".join(map(spell, self.parts))
+            text = f"({text})" if len(self.parts) > 1 else text
+        return f"wb.tensor({', '.join([text, literal(self.dtype), *rest])})"
 
     def __repr__(self) -> str:
         return self.source(
@@ -132,11 +183,20 @@ def tensor(
 
     A check resizes named axes; `axes` names an example's. Added data stays within `domain`, whose
     end may be an axis's name for indices. `fixed` data is never replaced. A `device` makes it PyTorch's.
+    In a scaled format such as "q4_0", the example may be the values or the bytes.
     """
-    spec = _example(source) if not isinstance(source, str | tuple) else _blank(source)
+    name = None if dtype is None else format_name("dtype", dtype, _DTYPES)
+    if name and scaled_format(name) and (spec := _from_parts(source, name)):
+        name = None
+    else:
+        spec = _example(source) if not isinstance(source, str | tuple) else _blank(source)
     spec = _named(spec, axes) if axes is not None else spec
-    if dtype is not None:
-        spec = _typed(spec, one_of("dtype", type_name(dtype), _DTYPES))
+    if name is not None:
+        spec = _typed(spec, name)
+    require(
+        not spec.scaled or (strides is None and not offset and not requires_grad),
+        f"A {spec.dtype} tensor is plain bytes, and takes no strides, offset or requires_grad.",
+    )
     if device is not None or requires_grad or type(dtype).__module__ == "torch":
         spec = replace(spec, library="torch", device=str(device or spec.device))
     if strides is not None:
@@ -205,14 +265,40 @@ def _example(source: Any) -> Spec:
     return replace(spec, values=spec.stored(values))
 
 
+def _from_parts(source: Any, dtype: str) -> Spec | None:
+    """None unless it is an array of bytes, or a tuple that starts with one."""
+    given = source if isinstance(source, tuple) and source else (source,)
+    if isinstance(given[0], Spec) or not hasattr(given[0], "dtype") or not np.ndim(given[0]):
+        return None
+    if not isinstance(source, tuple) and type_name(source.dtype) not in ("uint8", "int8"):
+        return None
+    first = _example(given[0])
+    spec = replace(first, dtype=dtype, strides=None, offset=0)
+    assert spec.scaled is not None
+    parts = spec.scaled.checked_parts(tuple(as_array("the tensor", each) for each in given))
+    return spec.with_parts(parts)
+
+
 def _typed(spec: Spec, dtype: str) -> Spec:
-    typed = replace(spec, dtype=dtype)
+    if spec.scaled and spec.dtype == dtype and spec.parts and spec.values is not None:
+        return spec
+    typed = replace(spec, dtype=dtype, parts=())
+    if format := typed.scaled:
+        typed = replace(typed, strides=None, offset=0, requires_grad=False)
+        if spec.values is None:
+            format.check(spec.shape if spec.shape[-1:] != (0,) else (format.block,))
+            return typed
+        typed = typed.with_parts(format.encode(spec.values))
+        return replace(typed, values=held(format, spec.values, typed.values))  # type: ignore[arg-type]
     if spec.values is None:
         return typed
     with np.errstate(invalid="ignore"):
         values = typed.stored(spec.values)
     require(
-        is_float_type(dtype) or np.array_equal(values, spec.values),
+        np.array_equal(values, spec.values)
+        or (
+            dtype in FLOATS and (FLOATS[dtype].overflow != "largest" or not np.isnan(values).any())
+        ),
         f"The tensor has values that {dtype} cannot hold.",
     )
     return replace(typed, values=values)

@@ -164,8 +164,8 @@ class Variants:
 
 
 def _views_of(spec: Spec) -> Iterator[tuple[str, Spec]]:
-    shape, step = spec.shape, _STEP // np.dtype(spec.dtype).itemsize
-    if math.prod(shape) < 2:
+    shape, step = spec.shape, _STEP // np.dtype(spec.plain).itemsize
+    if math.prod(shape) < 2 or spec.scaled:
         return
     plain = replace(spec, strides=None, offset=0)
     long = [axis for axis, n in enumerate(shape) if n > 1]

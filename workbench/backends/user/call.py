@@ -15,6 +15,7 @@ from workbench.backends.builtin.run import Launch, Run, dimensions, scalar_recor
 from workbench.errors import Crashed, Unsupported, require, whole_number
 from workbench.numerics.arrays import Array
 from workbench.tensors.buffer import Buffer
+from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.placement import weight_formats
 
 
@@ -105,11 +106,27 @@ def own_arguments(
         else each
         for each in given
     ]
+    coded = _coded_inputs(run)
+    arguments = [
+        part
+        for each in arguments
+        for part in (coded.get(each, [each]) if isinstance(each, Buffer) else [each])
+    ]
     if not any(each is run.y for each in arguments):
         if not run.inputs or run.x.layout != run.y.layout:
             raise Crashed("args does not pass the output (k.y), and this case cannot run in place.")
         run.x.role, run.outputs[0] = "in place", run.x
     return run, call, arguments
+
+
+def _coded_inputs(run: Run) -> dict[Buffer, list[Buffer]]:
+    """An input of a scaled format or a small float goes as its bytes, a buffer for each part."""
+    specs = run.case.specs if isinstance(run.case, FunctionCase) else ()
+    return {
+        buffer: [run.constant(spec.name, each.ravel(), dtype=each.dtype.name) for each in parts]
+        for buffer, spec, x in zip(run.inputs, specs, run.case.inputs, strict=False)
+        if (parts := spec.lent(x))
+    }
 
 
 def built_in_launches(job: Job, name: str, weights: Any) -> tuple[Run, Call, str]:
@@ -141,6 +158,8 @@ def _launch_custom(run: Run) -> None:
     def numbered(letter: str, buffers: list[Buffer]) -> dict[str, Buffer]:
         return {f"{letter}{i or ''}": buffer for i, buffer in enumerate(buffers)}
 
+    if _coded_inputs(run):
+        raise Crashed("A tensor of this format goes as bytes: describe the call with args=.")
     scalars = {name: value for name, value in run.p.items() if isinstance(value, Real)}
     inputs, outputs, layout = numbered("x", run.inputs), numbered("y", run.outputs), run.y.layout
     unusable = [name for name in run.case.weights if name in {"p", *inputs, *outputs}]

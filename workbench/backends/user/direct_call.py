@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.backends.base import Job, Ran, Result
 from workbench.backends.process.worker import running
-from workbench.backends.user.lending import Loan
+from workbench.backends.user.lending import Loan, ScaledLoan
 from workbench.errors import Crashed, Raised, WorkbenchError
 from workbench.numerics.arrays import Array, as_array, type_name
 from workbench.references.trees import leaves
@@ -28,7 +28,7 @@ def called(kernel: Callable[..., Any], job: Job, ran: Ran, timeout: float) -> Re
     is_open = not any(spec.library for spec in case.specs)
     library = "torch" if is_open and uses_torch(kernel) else case.library
     loans = [
-        Loan(spec, x, job.fill.outside, library)
+        (ScaledLoan if spec.scaled else Loan)(spec, x, job.fill.outside, library)
         for spec, x in zip(case.specs, case.inputs, strict=True)
     ]
     made = [Loan(spec, None, job.fill.output, library) for spec in _wanted_outputs(kernel, job)]
@@ -60,7 +60,7 @@ def _wanted_outputs(kernel: Any, job: Job) -> list[Spec]:
         return []
     first = next((spec for spec in case.specs if spec.varies), case.specs[0])
     shapes = case.output_shapes[: len(case.output_shapes) - len(case.updates)]
-    usual = first.dtype if first.varies else case.dtype
+    usual = first.dtype if first.varies and not first.is_narrow else case.dtype
     return [
         Spec(shape=shape, dtype=cast or usual, axes=(), device=first.device, name=OUT)
         for shape, cast in zip(shapes, case.casts, strict=False)

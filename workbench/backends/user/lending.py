@@ -16,7 +16,7 @@ class Loan:
     """One tensor, in memory that is otherwise filled with `pattern`, with a guard band after it."""
 
     def __init__(self, spec: Spec, values: Array | None, pattern: int, library: str) -> None:
-        self.spec, self._dtype = spec, np.dtype(spec.dtype)
+        self.spec, self._dtype = spec, np.dtype(spec.plain)
         self._strides = spec.strides or contiguous_strides(spec.shape)
         reaches = [(n - 1) * step for n, step in zip(spec.shape, self._strides, strict=True)]
         self._offset = spec.offset - sum(each for each in reaches if each < 0)
@@ -46,7 +46,7 @@ class Loan:
             raise Unsupported(
                 f"PyTorch cannot use the device {self.spec.device}: {error}"
             ) from None
-        typed = self._memory.view(getattr(torch, self.spec.dtype))
+        typed = self._memory.view(getattr(torch, self.spec.plain, torch.uint8))
         view = typed.as_strided(self.spec.shape, self._strides, self._offset)
         return view.detach().requires_grad_(self.spec.requires_grad)
 
@@ -63,3 +63,28 @@ class Loan:
         is_same = np.asarray(self._view(now, bits) == self._view(self._before, bits))
         self._view(now, bits)[...] = self._view(self._before, bits)
         return values, is_same, not np.array_equal(now, self._before)
+
+
+class ScaledLoan(Loan):
+    """A tensor of a scaled format: its bytes, or a tuple if it has several parts."""
+
+    def __init__(self, spec: Spec, values: Array, pattern: int, library: str) -> None:
+        self.spec, self._values = spec, values
+        self._loans = [
+            Loan(
+                Spec(shape=x.shape, dtype=x.dtype.name, axes=(), device=spec.device),
+                x,
+                pattern,
+                library,
+            )
+            for x in spec.parts
+        ]
+        tensors = tuple(each.tensor for each in self._loans)
+        self.tensor = tensors if len(tensors) > 1 else tensors[0]
+
+    def is_under(self, result: Any) -> bool:
+        return False
+
+    def returned(self) -> tuple[Array, Array, bool]:
+        _, same, damaged = zip(*(each.returned() for each in self._loans), strict=True)
+        return self._values, np.array([each.all() for each in same]), any(damaged)
