@@ -1,11 +1,11 @@
 """A kernel gets a format's bytes, and its reference the values."""
 
-import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 
 import workbench as wb
+from tests.formats.quantized_kernels import by_gguf, here, linear, product_case
 
 GGUF = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_K", "q6_K", "mxfp4")
 Q4_0_PRODUCT = """
@@ -24,22 +24,6 @@ __kernel void product(__global const float *x, __global const uchar *w, __global
     }
     y[row * n + column] = sum;
 }"""
-
-
-def linear(x, w):
-    return x @ w.T
-
-
-def product_case(format, k=256, activations="float32", **settings):
-    return wb.case(linear, wb.tensor((4, k), activations), wb.tensor((16, k), format), **settings)
-
-
-def here(kernel):
-    return wb.backend(kernel, isolate=False)
-
-
-def by_gguf(data, format):
-    return gguf.dequantize(data, gguf.GGMLQuantizationType[format.upper()])
 
 
 @pytest.mark.parametrize("format", GGUF)

@@ -16,7 +16,7 @@ from workbench.cli.common import (
 )
 from workbench.errors import require
 from workbench.files.ncnn_param import case_from_param
-from workbench.numerics.precision import FLOAT_PRECISIONS, PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS, PRECISIONS, as_precision
 from workbench.options import PACKS
 from workbench.reports.results import Sweep, as_row
 from workbench.sweeps.sweep import DEFAULT_BACKENDS, interrupted_sweep, sweep
@@ -63,10 +63,10 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--precision",
         nargs="+",
-        choices=PRECISIONS,
+        type=lambda name: as_precision(name).spelled,
         default=FLOAT_PRECISIONS,
         metavar="NAME",
-        help=f"{', '.join(PRECISIONS)} (default: the first five)",
+        help=f"{', '.join(PRECISIONS)}, or a format such as q4_0 (default: the first five)",
     )
     parser.add_argument(
         "--threads", nargs="+", type=int, default=[1], help="thread counts (default: 1)"

@@ -6,6 +6,7 @@ from itertools import chain
 import numpy as np
 
 from workbench.diagnosis import position, readings, values
+from workbench.diagnosis.decoding import misread_format
 from workbench.diagnosis.evidence import Evidence
 from workbench.numerics.arrays import Array
 from workbench.programs.index_slips import other_strides
@@ -37,7 +38,7 @@ def diagnose(
         return next(filter(None, found), None)
 
     with np.errstate(all="ignore"):
-        if misread := readings.layout(main, bad):
+        if misread := readings.layout(main, bad) or misread_format(main.fitter):
             return [misread, *memory]
         unwritten = values.unwritten(main, bad)
         if memory:

@@ -14,6 +14,7 @@ from workbench.errors import WorkbenchError, one_of, require
 from workbench.files.archives import ARCHIVES, read_archive, read_npy
 from workbench.files.images import IMAGES, read_image
 from workbench.files.kinds import SHAPED, check_raw, kind_of
+from workbench.files.narrow_dump import is_narrow, read_narrow
 from workbench.files.paths import as_path, check_size, naming, read_text
 from workbench.files.text_dump import SHEETS, TEXT, Printed, parse_numbers
 from workbench.numerics.arrays import (
@@ -128,6 +129,12 @@ def read_dump(
     shape, printed = _shape(shape), None
     is_swapped = isinstance(dtype, np.dtype) and not dtype.isnative
     dtype = dtype_name(dtype)
+    if is_narrow(dtype):
+        require(
+            (layout, pack, key) == ("NCHW", 1, None), f"layout, pack and key are not for {dtype}."
+        )
+        with naming(path):
+            return read_narrow(path, shape, dtype), None
     dtype = one_of("dtype", _SPELLINGS.get(str(dtype), dtype), (None, *DTYPES))
     one_of("layout", layout, LAYOUTS)
     require(

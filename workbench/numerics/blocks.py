@@ -44,7 +44,6 @@ class Blocks(Scaled):
     members: tuple[Any, ...]
     choose: Callable[[Array], Fields]  # from float32 blocks, one to a row
     zero: int = 0
-    element: Format | None = None  # the MX formats', whose scale is a power of two
 
     @cached_property
     def struct(self) -> np.dtype[Any]:
@@ -83,8 +82,9 @@ class Blocks(Scaled):
         zeros = np.full(scales.shape, self.zero) if self.zero else None
         return Terms(wide["codes"], scales, zeros, minimums)
 
-    def gaps(self, levels: Array) -> Any:
-        return self.element.ulp(levels) if self.element else 1.0
+    @property
+    def nibble_run(self) -> int:
+        return sum(each.run for each in self.members if getattr(each, "count", 0) == 4)
 
     def pack(self, fields: Fields) -> Parts:
         codes = grouped(fields["codes"], self.block)
@@ -106,7 +106,7 @@ class Blocks(Scaled):
     def unpack(self, parts: Parts) -> Fields:
         blocks = np.ascontiguousarray(parts[0]).view(self.struct)
         codes: Array = np.zeros((), np.uint8)
-        fields = {}
+        fields: Fields = {}
         for name, member in zip(self.struct.names or (), self.members, strict=True):
             data = blocks[name]
             if isinstance(member, _Bits):
@@ -148,6 +148,7 @@ def _mx(name: str, element: Format) -> Blocks:
         ranges={"codes": element.extreme_codes},
         tiny=2.0**-60,
         element=element,
+        has_exact_scales=True,
     )
 
 

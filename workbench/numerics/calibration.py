@@ -25,6 +25,12 @@ FAST = 2.0**-11
 WINOGRAD_GROWTH = {"F(2,3)": 12.0, "F(4,3)": 280.0, "F(6,3)": 690.0}
 # Roundings assumed for each output of a reference that we cannot see into, on top of its sum.
 UNSEEN_ROUNDINGS = 4.0
+# A quantiser divides, or multiplies by a rounded reciprocal, and may add a half. A value within this
+# many epsilons of a tie may go to either neighbour.
+TIE_ULPS = 4.0
+# Tensor cores cut as they sum float8. Where a sample of the outputs loses less than this share of
+# what such a sum can, this is allowed all the same, for another order of the terms.
+LEAST_CUT = 1 / 16
 
 # An error of this share of the output is never excused by arithmetic that was not declared. One
 # channel may have twice as much, and one element five times.

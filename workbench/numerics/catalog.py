@@ -1,5 +1,7 @@
 """Every format by its name, and rounding to any of them."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +22,8 @@ _PATTERN = (
     "A scaled format is int8, int4 or a float8; then _tensor, _channel, _row or _group<length>;"
     " then _zp if it has a zero point."
 )
+# It takes the place of `rounded_array` while a reference is recorded.
+RECORDER: ContextVar[Callable[..., Any] | None] = ContextVar("recorder", default=None)
 
 
 @lru_cache(maxsize=256)
@@ -55,6 +59,10 @@ def round_to(x: Any, format: Any, rounding: str = "nearest", *, saturate: bool =
     record = format_of(format)
     one_of("rounding", rounding, ROUNDINGS)
     one_of("saturate", saturate, (False, True))
+    return (RECORDER.get() or rounded_array)(x, record, rounding, saturate)
+
+
+def rounded_array(x: Any, record: Format | Scaled, rounding: str, saturate: bool) -> Array:
     values = as_array("x", x)
     if isinstance(record, Format):
         require(

@@ -109,6 +109,9 @@ FORMATS = {name: _format(name) for name in ("float16", "bfloat16", "float32", "f
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FORMATS.values()
 # Tensor cores multiply in it, and nothing is stored in it.
 TF32 = Format("tf32", 19, FLOAT16.epsilon, FLOAT32.smallest_normal, (2 - 2.0**-10) * 2.0**127)
+# Their accumulator for float8 products, which truncates.
+FP22 = Format("fp22", 22, 2.0**-13, FLOAT32.smallest_normal, (2 - 2.0**-13) * 2.0**127)
+ACCUMULATORS = {**FORMATS, FP22.name: FP22}
 ARITHMETIC_FORMATS = {"tf32": TF32, **FORMATS}
 # Nothing computes in these. Their values are exact in float32, which is how we hold them.
 SMALL_FLOATS = {

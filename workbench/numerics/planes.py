@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.formats import E2M1, E4M3, SMALL_FLOATS, Format, whole
+from workbench.numerics.formats import E2M1, E4M3, SMALL_FLOATS, whole
 from workbench.numerics.scaled import (
     Fields,
     Parts,
@@ -28,7 +28,6 @@ class Planes(Scaled):
 
     width: int  # of a code, in bits
     per: str | int  # "tensor", "channel", "row", or a group's length
-    element: Format | None = None  # None for integers
 
     def over_groups(self, reduce: Any, values: Array) -> Array:
         if isinstance(self.per, int):
@@ -63,8 +62,9 @@ class Planes(Scaled):
         levels = self.element.decoded(codes) if self.element else codes.astype(np.float64)
         return Terms(levels, fields["scales"].astype(np.float64), fields.get("zeros"))
 
-    def gaps(self, levels: Array) -> Any:
-        return self.element.ulp(levels) if self.element else 1.0
+    @property
+    def nibble_run(self) -> int:
+        return int(self.width == 4)
 
     @property
     def others(self) -> tuple[str, ...]:

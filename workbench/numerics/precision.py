@@ -4,13 +4,23 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from workbench.errors import one_of, require
-from workbench.numerics.formats import ARITHMETIC_FORMATS, FLOAT32, FORMATS, ROUNDINGS, Format
+from workbench.numerics.catalog import SCALED_NAMES, format_name, scaled_format
+from workbench.numerics.formats import (
+    ACCUMULATORS,
+    FLOAT32,
+    FLOATS,
+    FORMATS,
+    ROUNDINGS,
+    SMALL_FLOATS,
+    Format,
+)
+from workbench.numerics.scaled import Scaled
 
 WINOGRAD = ("F(2,3)", "F(4,3)", "F(6,3)")
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "storage": (*FORMATS, "int8"),
-    "operands": (None, *ARITHMETIC_FORMATS),
-    "accumulator": tuple(FORMATS),
+    "storage": (*FORMATS, "int8", *SMALL_FLOATS),
+    "operands": (None, *FLOATS, "int8"),
+    "accumulator": tuple(ACCUMULATORS),
     "intermediates": (None, *FORMATS),
     "rounding": (None, *ROUNDINGS),
     "functions": ("exact", "fast"),
@@ -36,7 +46,8 @@ class Precision:
         for name, value in vars(self).items():
             value = getattr(value, "__name__", value)  # np.float16 for "float16"
             value = value.replace(" ", "") if isinstance(value, str) else value
-            object.__setattr__(self, name, one_of(name, value, _CHOICES[name]))
+            choose = format_name if name in ("storage", "operands") else one_of
+            object.__setattr__(self, name, choose(name, value, _CHOICES[name]))
         require(
             self.format.bits == 16 or not self.packed_only,
             f"packed_only=True needs 16-bit storage, not storage={self.storage!r}.",
@@ -45,6 +56,15 @@ class Precision:
     @property
     def is_quantized(self) -> bool:
         return self.storage == "int8"
+
+    @property
+    def narrow(self) -> Format | Scaled | None:
+        """A storage that only inputs or weights have, while results stay in float32."""
+        return SMALL_FLOATS.get(self.storage) or scaled_format(self.storage)
+
+    @property
+    def scaled_operands(self) -> Scaled | None:
+        return scaled_format("int8_tensor" if self.operands == "int8" else self.operands or "")
 
     @property
     def format(self) -> Format:
@@ -62,7 +82,13 @@ class Precision:
 
     @property
     def preset(self) -> str | None:
-        return next((name for name, each in PRESETS.items() if each == self), None)
+        return next((name for name, each in self._presets().items() if each == self), None)
+
+    def _presets(self) -> dict[str, "Precision"]:
+        """A format's name stands for a precision too."""
+        if self.narrow:
+            return {self.storage: Precision(storage=self.storage)}
+        return PRESETS | {"tf32": _TF32}
 
     @property
     def spelled(self) -> "str | Precision":
@@ -81,10 +107,11 @@ class Precision:
         """The nearest preset, and what differs from it."""
 
         def others(name: str) -> list[str]:
-            theirs = vars(PRESETS[name])
+            theirs = vars(presets[name])
             return [f"{key}={value}" for key, value in vars(self).items() if theirs[key] != value]
 
-        nearest = min(PRESETS, key=lambda n: (PRESETS[n].storage != self.storage, len(others(n))))
+        presets = self._presets()
+        nearest = min(presets, key=lambda n: (presets[n].storage != self.storage, len(others(n))))
         return " ".join([nearest, *others(nearest)])
 
 
@@ -100,7 +127,12 @@ PRESETS = {
 PRECISIONS = tuple(PRESETS)
 FLOAT_PRECISIONS = PRECISIONS[:5]
 SINGLE = PRESETS["fp32"]
+_TF32 = Precision(operands="tf32")
+FORMAT_PRECISIONS = ("tf32", *SMALL_FLOATS, *SCALED_NAMES)
 
 
 def as_precision(value: Any) -> Precision:
-    return value if isinstance(value, Precision) else PRESETS[one_of("precision", value, PRESETS)]
+    if isinstance(value, Precision):
+        return value
+    name = format_name("precision", value, (*PRESETS, "tf32", *SMALL_FLOATS))
+    return _TF32 if name == "tf32" else PRESETS.get(name) or Precision(storage=name)

@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench.errors import require
 from workbench.numerics.arrays import Array, Shape, cycled
+from workbench.numerics.formats import Format
 
 Parts = tuple[Array, ...]  # as a kernel gets them
 # Unpacked. "codes" has the tensor's shape, and the others have a shorter last axis.
@@ -39,7 +40,7 @@ class Terms:
         return replace(self, levels=np.zeros(self.levels.shape)).values
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Scaled:
     """A format whose codes share scales, in groups along the last axis."""
 
@@ -47,9 +48,13 @@ class Scaled:
     block: int  # a stored row is a multiple of this long
     ranges: dict[str, tuple[int, ...]]  # the extreme values of each field of integers
     tiny: float  # values of this size get a scale near the low end of its type
+    element: Format | None = None  # of a code; None for integers
+    has_exact_scales: bool = False  # they are powers of two
 
-    def __hash__(self) -> int:
-        return hash(self.name)
+    @property
+    def nibble_run(self) -> int:
+        """How far apart the two codes of a byte are, or 0 if it has one."""
+        raise NotImplementedError
 
     def quantize(self, values: Array, rounding: str | None = None) -> Fields:
         raise NotImplementedError
@@ -67,10 +72,6 @@ class Scaled:
         """Of the values, from the first of the parts."""
         raise NotImplementedError
 
-    def gaps(self, levels: Array) -> Any:
-        """From each level to the next."""
-        return 1.0
-
     def check(self, shape: Shape, multiple: int | None = None) -> None:
         multiple = multiple or self.block
         require(
@@ -80,10 +81,30 @@ class Scaled:
         )
 
     def round(self, values: Array, rounding: str | None = None) -> Array:
-        """The values that it keeps, in float32. A last block that is not whole is padded."""
-        length = values.shape[-1]
-        padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -length % self.block)])
-        return self.terms(self.quantize(padded, rounding)).values[..., :length]
+        """The values that it keeps, in float32."""
+        return self.terms_of(values, rounding).values[..., : values.shape[-1]]
+
+    def terms_of(self, values: Array, rounding: str | None = None) -> Terms:
+        return self.terms(self.quantize(self._padded(values), rounding))
+
+    def _padded(self, values: Array) -> Array:
+        return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % self.block)])
+
+    def steps(self, values: Array) -> Array:
+        """The gap between neighbouring values of the format, at each of these."""
+        terms = self.terms_of(values)
+        gaps = self.element.ulp(terms.levels) if self.element else np.ones(terms.levels.shape)
+        return np.abs(gaps * terms.spread(terms.scales))[..., : values.shape[-1]]
+
+    def sets_scale(self, values: Array) -> Array:
+        """Which values are the ends of their group."""
+        terms, x = self.terms_of(values), self._padded(values)
+        groups = grouped(x, x.shape[-1] // terms.scales.shape[-1])
+        shared = (*(axis for axis, n in enumerate(terms.scales.shape) if n == 1), x.ndim)
+        is_centred = terms.minimums is None and "zeros" not in self.ranges
+        sides = (np.abs(groups),) if is_centred else (groups, -groups)
+        ends = np.any([each == each.max(shared, keepdims=True) for each in sides], 0)
+        return joined(ends)[..., : values.shape[-1]]
 
     def encode(self, values: Array) -> Parts:
         self.check(values.shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array
-from workbench.numerics.formats import ARITHMETIC_FORMATS, FLOAT32, FORMATS, Format
+from workbench.numerics.formats import ACCUMULATORS, FLOAT32, FLOATS, FORMATS, Format
 from workbench.numerics.precision import Precision
 
 HUGE = 1e60  # beyond every format, while its fourth power is still a number
@@ -78,11 +78,11 @@ class Model:
 
     @property
     def accumulator(self) -> Format:
-        return FORMATS[self.precision.accumulator]
+        return ACCUMULATORS[self.precision.accumulator]
 
     @property
     def operands(self) -> Format | None:
-        return ARITHMETIC_FORMATS.get(self.precision.operands or "")
+        return FLOATS.get(self.precision.operands or "")
 
     @property
     def intermediates(self) -> Format:

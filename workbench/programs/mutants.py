@@ -23,6 +23,7 @@ from workbench.programs.primitives import (
     Move,
     Multiply,
     Products,
+    Quantize,
     Reduce,
     Via,
 )
@@ -91,6 +92,9 @@ def _of(node: Node, program: Program) -> Iterator[Mutant]:
     match node.op:
         case Input() if node.size > 1:
             yield _shifted(node, int(np.flatnonzero(np.array(node.shape) > 1)[-1]), 1)
+        case Quantize(format):
+            slip = f"a block of zeros is divided by its scale of zero at {node.where}"
+            yield Mutant(node, "formula", slip, lambda v: v[node] + 0 / format.steps(v[first]))
         case Reduce() | Products():
             yield from _of_terms(node, program)
         case Add(-1) if top := maximum_in(last):

@@ -21,10 +21,12 @@ from workbench.programs.primitives import (
     Multiply,
     Opaque,
     Products,
+    Quantize,
     Reduce,
     Via,
     Wide,
 )
+from workbench.programs.quantized import near_ties
 from workbench.programs.sums import multiplied, summed
 from workbench.programs.values import Values, value_of
 
@@ -117,6 +119,8 @@ def _error_of(
             )
         case Wide():
             return model.computed(y, errors[0])
+        case Quantize():
+            return near_ties(node.op, y, xs[0], errors[0], model)
         case Opaque():
             return estimated(node.op, y, xs, errors, model)
     return EXACT

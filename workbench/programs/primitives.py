@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from workbench.numerics.arrays import Array, Shape
 from workbench.numerics.formats import Format
+from workbench.numerics.scaled import Scaled
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +73,14 @@ class Products:
     integer: bool = False  # the sums are exact
     has_factors: bool = True  # if not, the second operand is 1: these are running or scattered sums
     dilations: Shape | None = None  # of a convolution that a Winograd transform can compute
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize:
+    """The values that a scaled format keeps of its operand."""
+
+    format: Scaled
+    rounding: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array
-from workbench.numerics.formats import FLOAT32
+from workbench.numerics.formats import FLOAT32, FP22
 from workbench.programs.errors import EXACT, Error, Level, Model, within
 from workbench.programs.graph import Node, spread_terms, term_shape
 from workbench.programs.primitives import Products, Reduce
+from workbench.programs.quantized import operand_noise
+from workbench.programs.tensor_cores import cut_sums, has_float8_factors
 from workbench.programs.values import Values, value_of
 
 _NOTICEABLE = 2.0**-15  # like terms that can lose no more than this share are not looked for
@@ -46,7 +49,13 @@ def summed(
         known = np.where(np.isfinite(known), known, 0)
         error = Error(np.maximum(error.variance, known**2), np.maximum(error.bound, known))
     if not (is_products and node.op.integer):
-        error = error + _own(node, whole, finite, sizes, squares, model)
+        is_cut = has_float8_factors(node, model.precision)
+        error = error + _own(node, whole, finite, sizes, squares, _promoted(model, is_cut))
+        if is_cut:
+            factors = [format.round(x, saturate=True) if format else x for x in finite[:2]]
+            error = error + cut_sums(node, factors, model.precision)
+        if is_products and node.op.has_factors and (scaled := model.precision.scaled_operands):
+            error = error + operand_noise(node, scaled, finite)
         transforms = is_products and node.op.dilations and model.precision.algorithm != "direct"
         if transforms and model.level is not Level.EXACT_SUMS:
             error = error + _winograd(node, whole, xs, model)
@@ -58,6 +67,16 @@ def summed(
             marks[i] = ((errors[i].bound >= sizes[i]) & np.isfinite(xs[i])) * 1.0
             error = error + within(np.where(value_of(node, marks) > 0, np.nan, 0))
     return error
+
+
+def _promoted(model: Model, is_cut: bool) -> Model:
+    """What an accumulator of 22 bits loses is counted apart."""
+    is_apart = is_cut and model.accumulator == FP22
+    return (
+        replace(model, precision=replace(model.precision, accumulator="float32"))
+        if is_apart
+        else model
+    )
 
 
 def _carried(node: Node, sizes: list[Array], errors: list[Error]) -> Error:

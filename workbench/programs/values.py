@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.numerics.arrays import Array
-from workbench.numerics.formats import ARITHMETIC_FORMATS, FLOAT32, FORMATS, Format
+from workbench.numerics.formats import ACCUMULATORS, FLOAT32, FLOATS, FP22, Format
 from workbench.numerics.precision import Precision
 from workbench.programs.graph import Node, Program, ancestors, is_sum, term_shape
 from workbench.programs.primitives import (
@@ -20,9 +20,12 @@ from workbench.programs.primitives import (
     Multiply,
     Opaque,
     Products,
+    Quantize,
     Reduce,
     Wide,
 )
+from workbench.programs.quantized import kept, quantized_factors
+from workbench.programs.tensor_cores import fast_product, has_float8_factors
 
 Feeds = Mapping[int | str, Array]
 Values = dict[Node, Array]
@@ -44,6 +47,8 @@ def value_of(node: Node, operands: Sequence[Any]) -> Array:
             return getattr(operands[0], how)(tuple(axes), keepdims=True)
         case Products(function):
             return function(*(*operands, None)[:3], _product)
+        case Quantize(format, rounding):
+            return kept(format, operands[0], rounding)
         case Opaque(function, output):
             return function(*operands)[output].astype(np.float64)
     return operands[0]
@@ -74,7 +79,7 @@ def holds(program: Program, feeds: Feeds) -> bool:
 
 def emulation(program: Program, precision: Precision) -> Callable[[Node, Sequence[Any]], Array]:
     """For `evaluate`: round wherever the precision is narrower than float32, and sum in order."""
-    accumulator = FORMATS[precision.accumulator]
+    accumulator = ACCUMULATORS[precision.accumulator]
 
     def rounded(values: Array, format: Format, rounding: str | None = None) -> Array:
         if format.bits >= FLOAT32.bits:
@@ -82,13 +87,20 @@ def emulation(program: Program, precision: Precision) -> Callable[[Node, Sequenc
         return format.round(np.asarray(values), rounding).astype(np.float64)
 
     def compute(node: Node, operands: Sequence[Any]) -> Array:
-        if precision.operands and is_sum(node) and getattr(node.op, "has_factors", False):
-            format = ARITHMETIC_FORMATS[precision.operands]
+        has_factors = is_sum(node) and getattr(node.op, "has_factors", False)
+        if has_factors and (scaled := precision.scaled_operands):
+            return _sums_in_order(
+                node, operands, lambda a, b, c: _product(*quantized_factors(node, scaled, a, b), c)
+            )
+        if has_factors and precision.operands:
+            format = FLOATS[precision.operands]
             operands = [
                 *(rounded(x, format, precision.rounding) for x in operands[:2]),
                 *operands[2:],
             ]
-        if is_sum(node) and accumulator.bits < FLOAT32.bits:
+        if accumulator == FP22 and has_float8_factors(node, precision):
+            return _sums_in_order(node, operands, fast_product)
+        if is_sum(node) and accumulator.bits < FP22.bits:
             return _sums_in_order(node, operands, partial(_in_order, accumulator))
         rounds = isinstance(node.op, Constant | Add | Multiply | Function | Reduce | Wide)
         value = value_of(node, operands)

@@ -126,6 +126,12 @@ class NumpyTracer(Tracer):
     def tensor(self, array: Array) -> Any:
         return array
 
+    def unwrapped(self, value: Any) -> Any:
+        return _plain(value)
+
+    def wrapped(self, tensor: Any, traces: bool) -> Any:
+        return Traced(tensor, self) if traces else tensor
+
     def run(self, function: Callable[..., Any], tensors: list[Any], traces: bool) -> Any:
         with np.errstate(all="ignore"):
             if not traces:

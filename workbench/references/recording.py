@@ -12,6 +12,7 @@ from workbench.programs.graph import Node, Program, ancestors
 from workbench.programs.primitives import Opaque, Products, Reduce
 from workbench.programs.values import evaluate
 from workbench.references.numpy_tracer import NumpyTracer
+from workbench.references.rounding import recording_round_to
 from workbench.references.tracer import Kind, Tracer, Untraceable, constant_of, in_range, or_open
 from workbench.references.trees import leaves
 
@@ -99,7 +100,8 @@ def _called(
     """Its results and then the operands that it updates, with nothing traced; and which those are."""
     tracer = reference.tracer()
     tensors = [tracer.tensor(_wide(x)) for x in arrays]
-    found = _results(tracer, tracer.run(reference.call, list(tensors), traces=False))
+    with recording_round_to(tracer, traces=False):
+        found = _results(tracer, tracer.run(reference.call, list(tensors), traces=False))
 
     def is_changed(i: int) -> bool:
         return tracer.array(tensors[i]).tobytes() != _wide(arrays[i]).tobytes()
@@ -123,7 +125,8 @@ def _traced(
         node = constant_of(each.values, each.leaf.op.name) if is_constant else each.leaf
         tracer.bind(tensor, node)
     before = list(map(tracer.node, tensors))
-    results = _results(tracer, tracer.run(reference.call, list(tensors), traces=True))
+    with recording_round_to(tracer, traces=True):
+        results = _results(tracer, tracer.run(reference.call, list(tensors), traces=True))
     written = _updated(tracer, tensors, results, lambda i: tracer.node(tensors[i]) is not before[i])
     if written != updates:  # on this data, an update changes nothing
         truth, updates = _called(reference, [each.values for each in operands], written)

@@ -81,6 +81,9 @@ class TorchTracer(Tracer):
         with _disable_current_modes():
             return torch.from_numpy(array)
 
+    def wrapped(self, tensor: Any, traces: bool) -> Any:
+        return self._keep(tensor)
+
     def run(self, function: Callable[..., Any], tensors: list[Any], traces: bool) -> Any:
         self._traces = traces
         self._keep(tensors)

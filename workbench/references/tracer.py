@@ -72,6 +72,14 @@ class Tracer:
         """Call it in float64, on the CPU."""
         raise NotImplementedError
 
+    def unwrapped(self, value: Any) -> Any:
+        """The tensor behind what the reference holds."""
+        return value
+
+    def wrapped(self, tensor: Any, traces: bool) -> Any:
+        """A new tensor, as the reference is to hold it."""
+        raise NotImplementedError
+
     def node(self, value: Any) -> Node:
         if self.is_tensor(value) and (place := self.place(value)).allocation in self._memory:
             return self._memory[place.allocation].read(place)

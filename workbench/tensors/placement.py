@@ -30,7 +30,12 @@ class Placement:
     def formats(self) -> tuple[str, ...]:
         """All that decides the stored values, and nothing that only decides their places."""
         tensors = (layout.dtype for layout in (*self.inputs, *self.outputs))
-        return (*tensors, self.weights, self.rounding)
+        return (
+            *tensors,
+            self.weights,
+            self.rounding,
+            self.precision.storage * bool(self.precision.narrow),
+        )
 
     @property
     def name(self) -> str:

@@ -11,12 +11,13 @@ import numpy as np
 from workbench.layers import registry
 from workbench.layers.record import Params
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.formats import FORMATS, Format
+from workbench.numerics.formats import ACCUMULATORS, FORMATS, Format
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level, Model
 from workbench.programs.graph import Program, leaf
 from workbench.programs.mutant import Mutant
 from workbench.programs.noise import Tensor, noise
+from workbench.programs.quantized import offset_doubt
 from workbench.programs.values import Values, emulation, evaluate, value_of
 from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
@@ -129,6 +130,10 @@ class Oracle:
     def _held(self, precision: Precision) -> tuple[dict[int | str, Tensor], list[Tensor]]:
         """With another storage than the placement's, every float tensor is taken to be of that."""
         inputs, outputs = self._tensors
+        for i, spec in enumerate(getattr(self.case, "specs", ())):
+            if spec.scaled:
+                doubt = offset_doubt(spec.scaled, spec.parts, ACCUMULATORS[precision.accumulator])
+                inputs = inputs if doubt is None else inputs | {i: Tensor(inputs[i].format, doubt)}
         if precision.storage == self.placement.precision.storage:
             return inputs, outputs
 
@@ -158,8 +163,13 @@ class Oracle:
 
     def emulated(self, precision: Precision) -> Array:
         """The outputs under this precision, rounded to storage as it says."""
+        if precision in self.known:
+            return self.known[precision]
         pairs = zip(values(self.case, precision), self.formats, strict=True)
-        return flat([format.round(y, precision.rounding) if format else y for y, format in pairs])
+        found = flat([format.round(y, precision.rounding) if format else y for y, format in pairs])
+        if found.size <= _KEPT:
+            self.known[precision] = found
+        return found
 
     def error(self, actual: Array) -> Array:
         """Signed. Where the answer does not fit its format, a store may overflow or saturate."""

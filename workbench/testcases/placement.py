@@ -13,12 +13,15 @@ from workbench.tensors.layout import Layout, widest_pack
 from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
 from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.narrowing import retyped, with_kept_values
 from workbench.testcases.spec import tensor
 
 
 def form(case: Case, options: Options) -> str:
     """The type that the options convert the case to, if they do."""
     precision = options.declared
+    if precision.narrow:
+        return precision.storage
     if precision.is_quantized:
         return "int8" if case.dtype in FORMATS else ""
     stored = precision.format_at(options.pack)
@@ -29,6 +32,12 @@ def form(case: Case, options: Options) -> str:
 def converted(case: Case, options: Options) -> Case:
     """The case that really runs: at int8 its quantised form, and a function's in the storage asked for."""
     if not (dtype := form(case, options)):
+        return case
+    if narrow := options.declared.narrow:
+        if isinstance(case, FunctionCase):
+            return retyped(case, narrow)
+        if case.dtype != "float32":
+            raise Unsupported(f"the case's tensors are {case.dtype}, not float32")
         return case
     if isinstance(case, FunctionCase) and dtype != "int8":
         if case.dtype != "float32":
@@ -128,6 +137,8 @@ def rounded(case: Case, placement: Placement) -> Case:
             return values
         return FORMATS[dtype].round(values, placement.rounding)
 
+    if placement.precision.narrow and not isinstance(case, FunctionCase):
+        case = with_kept_values(case, placement.precision.narrow)
     inputs = [
         store(x, layout.dtype) for x, layout in zip(case.inputs, placement.inputs, strict=True)
     ]

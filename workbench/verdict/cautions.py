@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from workbench.numerics.formats import FORMATS
+from workbench.numerics.formats import ACCUMULATORS
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level, Model
 from workbench.programs.graph import is_sum
@@ -93,7 +93,7 @@ def _stall(precision: Precision, seen: Observation) -> str:
     wrong = seen.wrong(precision, Level.USUAL)
     with np.errstate(all="ignore"):
         shares = seen.actual[wrong] / seen.oracle.expected[wrong]
-    if FORMATS[precision.accumulator].bits > 16 or not wrong.any():
+    if ACCUMULATORS[precision.accumulator].bits > 16 or not wrong.any():
         return ""
     if np.median(shares) > 0.97 or np.mean((shares < 1) & (shares > 0)) < 0.95:
         return ""

@@ -18,6 +18,7 @@ from workbench.references.trees import leaves
 from workbench.reports.report import Finding, Report
 from workbench.testcases.case import Case, checked_case
 from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.narrowing import decoded_outputs
 from workbench.testcases.oracle import Oracle
 from workbench.verdict.rules import rule_settings
 from workbench.verdict.trial import Trial
@@ -39,6 +40,8 @@ def judge(
     if isinstance(case, FunctionCase):
         given = [y for y in leaves(outputs) if y is not None]
         actual = tuple(map(as_output, given))
+        if decoded := decoded_outputs(case, actual):
+            actual, given = decoded, list(decoded)
         trial = trial.answered(actual, [type_name(getattr(y, "dtype", "")) for y in given])
     else:
         actual = as_outputs(outputs, len(case.output_shapes))

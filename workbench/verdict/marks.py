@@ -13,7 +13,7 @@ from workbench.programs.errors import Level
 from workbench.verdict.observation import Observation, admits, rms
 
 
-def _both(emulated: Precision, seen: Observation) -> tuple[Array, Array]:
+def errors_beside(emulated: Precision, seen: Observation) -> tuple[Array, Array]:
     """The kernel's error, and the one that this arithmetic really makes.
 
     Both are taken from the correctly rounded answer, since every kernel has that rounding in common.
@@ -28,7 +28,7 @@ def _both(emulated: Precision, seen: Observation) -> tuple[Array, Array]:
 
 def resembles(emulated: Precision, seen: Observation) -> bool:
     """Much of each error lies along the other; or it overflows, and nothing is left to compare."""
-    ours, theirs = _both(emulated, seen)
+    ours, theirs = errors_beside(emulated, seen)
     larger = max(np.sqrt((ours @ ours) * (theirs @ theirs)), theirs @ theirs)
     return bool(
         ours @ theirs > calibration.RESEMBLANCE * larger or not np.isfinite(seen.actual).all()
@@ -36,7 +36,7 @@ def resembles(emulated: Precision, seen: Observation) -> bool:
 
 
 def is_the_error_of(emulated: Precision, seen: Observation, fewest: float = 1) -> bool:
-    ours, theirs = _both(emulated, seen)
+    ours, theirs = errors_beside(emulated, seen)
     is_alike = rms(ours - theirs) < calibration.LIKENESS * rms(ours)
     return bool(is_alike and np.count_nonzero(theirs) >= fewest)
 

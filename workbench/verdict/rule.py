@@ -17,6 +17,7 @@ from workbench.programs.primitives import Function, Opaque
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import place
 from workbench.verdict import marks
+from workbench.verdict.narrow_arithmetic import narrower_steps
 from workbench.verdict.observation import Observation, rms
 
 _OPERANDS = (
@@ -67,6 +68,8 @@ def weaker_than(declared: Precision, oracle: Oracle) -> Iterator[Arithmetic]:
         loses = format.epsilon > held.epsilon or format.largest < held.largest / 2
         if operands != declared.operands and loses:
             yield emulable(name, operands=operands, rounding=rounding or declared.rounding)
+    for name, changes, mark in narrower_steps(declared, program):
+        yield Arithmetic(replace(declared, **changes), name, mark, Precision(**changes))
     for format in (
         each for each in (FLOAT16, BFLOAT16) if each.epsilon > model.accumulator.epsilon
     ):

@@ -23,6 +23,7 @@ from workbench.reports.report import Finding
 from workbench.testcases.case import Case
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import rounded
+from workbench.verdict.format_data import format_data, has_formats
 from workbench.verdict.observation import Observation, admits, rms
 from workbench.verdict.probes import Probes, probes_of
 from workbench.verdict.recipes import RECIPES, ordinary
@@ -91,6 +92,10 @@ class Search:
             if each.applies(precision) and not self._shown_by_own(each)
         ]
         yield from self.probes() if probes else ()
+        for name, case in format_data(self._base) if has_formats(self.own.case) else ():
+            coded = self.oracle(case)
+            if holds(self.own.program, coded.case.feeds) and not np.isnan(coded.expected).any():
+                yield self.observed(coded, name)
         # What no data shows with a margin may still show without one.
         for least in (margin, 1):
             for name in RECIPES:

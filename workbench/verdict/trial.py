@@ -19,6 +19,7 @@ from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
 from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.narrowing import decoded_outputs
 from workbench.testcases.oracle import Oracle, flat, values
 from workbench.testcases.placement import converted, form, place, rounded
 from workbench.verdict.decision import Decision
@@ -84,9 +85,13 @@ class Trial:
 
     def run(self, case: Case | None = None, fill: Fill = PLAIN_FILL) -> Result:
         assert self.backend is not None
-        return execute(
-            self.backend, Job(case or self.case, self.options, self.placement, fill), self.worker
-        )
+        job = Job(case or self.case, self.options, self.placement, fill)
+        result = execute(self.backend, job, self.worker)
+        if outputs := decoded_outputs(job.case, result.outputs):
+            untouched = tuple(np.zeros(y.shape, bool) for y in outputs)
+            types = tuple(y.dtype.name for y in outputs)
+            return replace(result, outputs=outputs, untouched=untouched, types=types)
+        return result
 
     def _outputs(self, case: Case) -> tuple[Array, ...]:
         try:
@@ -140,7 +145,8 @@ class Trial:
         """What the rounding of inputs and weights cost, before the kernel did anything."""
         precision = self.placement.precision
         is_as_given = isinstance(self.case, FunctionCase) and not form(self.original, self.options)
-        if is_as_given or (precision.format.bits > 16 and not precision.is_quantized):
+        is_narrow = precision.format.bits <= 16 or precision.is_quantized or precision.narrow
+        if is_as_given or not is_narrow:
             return 0.0
 
         def measure() -> float:

@@ -11,7 +11,7 @@ from workbench.backends.choose import NAMED
 from workbench.backends.choose import backend as choose
 from workbench.errors import require
 from workbench.layers.registry import layer_names
-from workbench.numerics.precision import FLOAT_PRECISIONS, PRECISIONS
+from workbench.numerics.precision import FLOAT_PRECISIONS, FORMAT_PRECISIONS, PRECISIONS
 from workbench.options import PACKS, Options
 from workbench.progress import progress_bar
 from workbench.reports.report import Report
@@ -105,7 +105,9 @@ class KernelExplorer(Controls):
         self.data = _dropdown("data", [*GENERATORS, _AS_GIVEN], 150)
         named = [(_backend_label(each), each or _GIVEN_OUTPUTS) for each in dict.fromkeys(backends)]
         self.backend = _dropdown("back end", named, 230)
-        precisions = dict.fromkeys([*PRECISIONS, *(each.options.precision for each in given)])
+        precisions = dict.fromkeys(
+            [*PRECISIONS, *FORMAT_PRECISIONS, *(each.options.precision for each in given)]
+        )
         self.pack, self.precision = (
             _dropdown("pack", PACKS, 110),
             _dropdown("precision", [(str(each), each) for each in precisions], 160),

@@ -15,7 +15,9 @@ from workbench.backends.builtin.run import Launch, Run, dimensions, scalar_recor
 from workbench.errors import Crashed, Unsupported, require, whole_number
 from workbench.numerics.arrays import Array
 from workbench.tensors.buffer import Buffer
+from workbench.tensors.layout import Layout
 from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.narrowing import quantized_output
 from workbench.testcases.placement import weight_formats
 
 
@@ -70,6 +72,19 @@ class Call:
 
     def scratch(self, count: int, dtype: str = "float32") -> Tensor:
         return Tensor(self._run.scratch((count,), dtype))
+
+    def as_bytes(self, output: Tensor) -> list[Tensor]:
+        """For a quantiser: buffers for the parts of the reference's format, in the output's place."""
+        run, place = self._run, self._run.outputs.index(output.buffer)
+        if not (format := quantized_output(run.case, self.outputs.index(output))):
+            raise Crashed(
+                "k.as_bytes needs a reference that ends in wb.round_to, to a scaled format."
+            )
+        run.outputs[place : place + 1] = buffers = [
+            run.allocate(output.buffer.name, "output", Layout((each.size,), each.dtype.name))
+            for each in format.encode(np.zeros(output.shape, np.float32))
+        ]
+        return list(map(Tensor, buffers))
 
     def local(self, nbytes: int) -> Local:
         return Local(whole_number("nbytes", nbytes, 1))
