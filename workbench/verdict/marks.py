@@ -41,6 +41,11 @@ def is_the_error_of(emulated: Precision, seen: Observation, fewest: float = 1) -
     return bool(is_alike and np.count_nonzero(theirs) >= fewest)
 
 
+def is_too_good_for(emulated: Precision, seen: Observation) -> bool:
+    ours, theirs = errors_beside(emulated, seen)
+    return rms(ours) < calibration.TOO_GOOD * rms(theirs)
+
+
 def is_held_in(format: Format, seen: Observation) -> bool:
     """Every result is a value of this format, and of no coarser one. The right ones are not."""
 

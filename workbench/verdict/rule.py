@@ -17,6 +17,7 @@ from workbench.programs.primitives import Function, Opaque
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import place
 from workbench.verdict import marks
+from workbench.verdict.format_data import has_formats
 from workbench.verdict.narrow_arithmetic import narrower_steps
 from workbench.verdict.observation import Observation, rms
 
@@ -145,6 +146,9 @@ def _excuses(
     weaker: Arithmetic, declared: Precision, own: Observation, doubtful: Sequence[Observation]
 ) -> bool:
     if not (all(map(weaker.explains, doubtful)) and weaker.mark(doubtful[0])):
+        return False
+    # A format's extreme codes are so regular that a misread one can look like rounding.
+    if weaker.emulated and has_formats(own.oracle.case) and marks.is_too_good_for(weaker.emulated, own):
         return False
     # A probe's terms are few and in range, so only a transform can lose much of them.
     is_transform = weaker.precision.algorithm != declared.algorithm
