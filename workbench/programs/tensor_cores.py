@@ -13,6 +13,7 @@ from workbench.numerics import calibration
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import E4M3, FP22
 from workbench.numerics.precision import Precision
+from workbench.numerics.scaled import divided
 from workbench.programs.errors import Error
 from workbench.programs.graph import Node, is_sum
 from workbench.programs.quantized import held_as
@@ -41,18 +42,24 @@ def cut_sums(node: Node, xs: Sequence[Array], precision: Precision) -> Error:
 
 
 def _deviation(is_fast: bool, a: Array, b: Array, start: None) -> Array:
-    """Its form follows from the terms. Its size is that of an emulation, on a few rows and columns."""
+    """Each term loses up to an ulp, toward zero, so the losses of one sign add up."""
     count = a.shape[-1]
-    run = count if is_fast else min(count, _PROMOTED)
-    signs, terms = np.sign(a) @ np.sign(b), np.abs(np.sign(a)) @ np.abs(np.sign(b))
-    partial_sum = np.abs(a @ b) * run / count + np.sqrt((a * a) @ (b * b) * run / count)
-    # Every term loses toward zero, so losses of one sign add up.
-    form = FP22.roundoff * partial_sum * np.hypot(signs + terms / _AT_ONCE, np.sqrt(terms))
-    rows, columns = (slice(None, None, -(-n // _SAMPLE)) for n in form.shape[-2:])
-    a, b, usual = a[..., rows, :], b[..., columns], form[..., rows, columns]
-    shares = (_product(a, b, run) - a @ b)[usual > 0] / usual[usual > 0]
-    size = np.sqrt(np.mean(shares**2)) if shares.size else 0
-    return form * np.fmax(size, calibration.LEAST_CUT)
+    run = count if is_fast else _PROMOTED
+    total = lean = variance = np.zeros(())
+    for k in range(0, count, _AT_ONCE):
+        x, y = a[..., k : k + _AT_ONCE], b[..., k : k + _AT_ONCE, :]
+        before = total * bool(k % run)
+        total = before + x @ y
+        ulp = FP22.ulp(np.maximum(np.fmax(np.abs(before), np.abs(total)), np.sqrt((x * x) @ (y * y))))
+        terms = np.abs(np.sign(x)) @ np.abs(np.sign(y))
+        lean = lean + ulp * (np.sign(x) @ np.sign(y) + np.sign(total) * (terms > 0)) / 2
+        variance = variance + ulp * ulp * (terms + (terms > 0)) / 3
+    # A product has only 8 bits, so many lose nothing. A few rows and columns tell how many.
+    rows, columns = (slice(None, None, -(-n // _SAMPLE)) for n in lean.shape[-2:])
+    a, b = a[..., rows, :], b[..., columns]
+    lost, most = map(np.linalg.norm, (_product(a, b, run) - a @ b, lean[..., rows, columns]))
+    share = np.clip(divided(lost, np.asarray(most)), calibration.LEAST_CUT, 1)
+    return np.sqrt((share * lean) ** 2 + share * variance)
 
 
 def _power(x: Array) -> Array:
@@ -65,9 +72,9 @@ def _unscaled(x: Array) -> tuple[Array, Array]:
     top = np.abs(x).max(-1, keepdims=True)
     scales = np.where(top > 0, _power(top), 1)
     for mantissa in range(8, 16):
-        steps = np.frexp(x / top * mantissa)[0] * 2 / E4M3.epsilon
+        steps = np.frexp(divided(x, top) * mantissa)[0] * 2 / E4M3.epsilon
         fits = (np.abs(steps - np.rint(steps)) < 1e-4).all(-1, keepdims=True)
-        scales = np.where(fits, top / mantissa, scales)
+        scales = np.where(fits & (top > 0), top / mantissa, scales)
     return (x / scales).astype(np.float32), scales
 
 

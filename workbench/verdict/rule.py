@@ -148,7 +148,7 @@ def _excuses(
     if not (all(map(weaker.explains, doubtful)) and weaker.mark(doubtful[0])):
         return False
     # A format's extreme codes are so regular that a misread one can look like rounding.
-    if weaker.emulated and has_formats(own.oracle.case) and marks.is_too_good_for(weaker.emulated, own):
+    if has_formats(own.oracle.case) and own not in doubtful and _is_too_good(weaker, own):
         return False
     # A probe's terms are few and in range, so only a transform can lose much of them.
     is_transform = weaker.precision.algorithm != declared.algorithm
@@ -158,9 +158,16 @@ def _excuses(
     if not is_gross or weaker.emulated or weaker.precision.intermediates != declared.intermediates:
         return True
     # On added data it may run out of range. But then it must show on the case's own data too.
+    return not _is_too_good(weaker, own)
+
+
+def _is_too_good(weaker: Arithmetic, own: Observation) -> bool:
+    """This arithmetic would have left a far larger error on the case's own data."""
+    if weaker.emulated:
+        return marks.is_too_good_for(weaker.emulated, own)
     usual = own.oracle.allowance(weaker.precision, Level.USUAL)
     known = usual.bound < np.inf
-    return rms(own.error[known]) > calibration.TOO_GOOD * rms(usual.deviation[known])
+    return not rms(own.error[known]) > calibration.TOO_GOOD * rms(usual.deviation[known])
 
 
 def _is_a_slip(declared: Precision, weaker: Arithmetic, seen: Observation) -> bool:
