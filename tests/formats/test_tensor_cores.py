@@ -31,14 +31,18 @@ def scaled_mm(torch, out="float32", fast=False):
     one = torch.ones((), device="cuda")
 
     def kernel(x, w):
-        return torch._scaled_mm(x, w.T, one, one, out_dtype=getattr(torch, out), use_fast_accum=fast)
+        return torch._scaled_mm(
+            x, w.T, one, one, out_dtype=getattr(torch, out), use_fast_accum=fast
+        )
 
     return wb.backend(kernel, isolate=False, contiguous=True)
 
 
 @pytest.mark.parametrize("data", ["uniform", "positive"])
 @pytest.mark.parametrize("k", [256, 4096])
-@pytest.mark.parametrize(("first", "out"), [(E4M3, "float32"), (E5M2, "float32"), (E4M3, "bfloat16")])
+@pytest.mark.parametrize(
+    ("first", "out"), [(E4M3, "float32"), (E5M2, "float32"), (E4M3, "bfloat16")]
+)
 def test_gpu_float8_passes(torch, k, data, first, out):
     report = wb.check(float8_case(k, data, first, "cuda"), scaled_mm(torch, out))
     assert report.verdict == "pass", report
@@ -66,7 +70,9 @@ def test_gpu_fast_accumulation_is_named(torch, k, data, out, verdict):
 def test_gpu_fast_accumulation_is_emulated_bit_for_bit(torch, first):
     case = float8_case(1024, "normal", first, "cuda")
     x, w = (each.astype(float) for each in case.inputs)
-    np.testing.assert_array_equal(wb.run(case, scaled_mm(torch, fast=True))[0], fast_product(x, w.T, None))
+    np.testing.assert_array_equal(
+        wb.run(case, scaled_mm(torch, fast=True))[0], fast_product(x, w.T, None)
+    )
 
 
 @pytest.mark.parametrize("operands", [E4M3, f"{E4M3}_row"])
@@ -74,7 +80,10 @@ def test_gpu_a_kernel_that_casts_to_float8_passes_as_declared(torch, operands):
     def kernel(x, w):
         scales = [t.abs().amax(1, keepdim=True).clamp(min=1e-30) / 448 for t in (x, w)]
         scales = scales if "row" in operands else [torch.ones_like(each) for each in scales]
-        a, b = ((t / s).clamp(-448, 448).to(torch.float8_e4m3fn) for t, s in zip((x, w), scales, strict=True))
+        a, b = (
+            (t / s).clamp(-448, 448).to(torch.float8_e4m3fn)
+            for t, s in zip((x, w), scales, strict=True)
+        )
         one = torch.ones((), device="cuda")
         return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32) * scales[0] * scales[1].T
 
@@ -116,7 +125,9 @@ def one_sum(x, w):
 
 def test_the_emulation_agrees_with_exact_fractions():
     x, w = (each.astype(float) for each in float8_case(256, "normal", rows=3).inputs)
-    np.testing.assert_array_equal(fast_product(x, w.T, None), [[one_sum(a, b) for b in w] for a in x])
+    np.testing.assert_array_equal(
+        fast_product(x, w.T, None), [[one_sum(a, b) for b in w] for a in x]
+    )
 
 
 def on_a_model(run, change=lambda x: x):

@@ -50,7 +50,9 @@ def _deviation(is_fast: bool, a: Array, b: Array, start: None) -> Array:
         x, y = a[..., k : k + _AT_ONCE], b[..., k : k + _AT_ONCE, :]
         before = total * bool(k % run)
         total = before + x @ y
-        ulp = FP22.ulp(np.maximum(np.fmax(np.abs(before), np.abs(total)), np.sqrt((x * x) @ (y * y))))
+        ulp = FP22.ulp(
+            np.maximum(np.fmax(np.abs(before), np.abs(total)), np.sqrt((x * x) @ (y * y)))
+        )
         terms = np.abs(np.sign(x)) @ np.abs(np.sign(y))
         lean = lean + ulp * (np.sign(x) @ np.sign(y) + np.sign(total) * (terms > 0)) / 2
         variance = variance + ulp * ulp * (terms + (terms > 0)) / 3

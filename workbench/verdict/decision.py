@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.diagnosis.diagnose import diagnose
 from workbench.diagnosis.evidence import Evidence
+from workbench.numerics import calibration
 from workbench.numerics.arrays import Array, is_float
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
@@ -15,6 +16,7 @@ from workbench.programs.mutants import mutants
 from workbench.reports.report import Finding, Report
 from workbench.testcases.case import Case
 from workbench.verdict.cautions import blindness, cautions, named
+from workbench.verdict.marks import is_the_error_of
 from workbench.verdict.observation import Observation, in_deviations, rms
 from workbench.verdict.rule import Arithmetic, is_declared, tightest
 from workbench.verdict.search import Search, would_fail
@@ -166,6 +168,9 @@ class Decision:
             main, fitter=replace(main.fitter, other=other.fitter(self.declared) if other else None)
         )
         findings = diagnose(main, self.memory, probing, weaker, seen.is_probe)
+        emulated = arithmetic.emulated if arithmetic and not self.memory else None
+        if weaker and emulated and is_the_error_of(emulated, seen, calibration.FEWEST):
+            findings = [weaker]  # a slip can at best come near to its very error
         report = Report(
             verdict="fail", findings=tuple(findings), summary=self._summary(seen, evidence)
         )
