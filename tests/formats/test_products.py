@@ -81,7 +81,7 @@ def misreading(format, change):
         ("int4_channel", lambda f: {"codes": f["codes"][:, np.arange(256) ^ 1]}, "are swapped"),
         ("int8_channel", lambda f: {"scales": f["scales"][:1]}, "the first row"),
         ("mxfp4", lambda f: {"e": f["e"][:, :1]}, "its row's first block"),
-        ("nvfp4", lambda f: {"scales": f["scales"][:, ::2]}, "two blocks in a row"),
+        ("nvfp4", lambda f: {"scales": f["scales"][:, ::2]}, "each odd block"),
     ],
 )
 def test_other_formats_are_named_too(format, change, words):
@@ -161,6 +161,33 @@ def test_quantised_activations_are_named_unless_they_are_declared(operands, read
     assert report.arithmetic == wb.Precision(operands=operands)
     declared = wb.check(case, kernel, precision=report.arithmetic)
     assert declared.verdict == "pass", declared
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_float16_sum_of_each_block_is_part_of_q8_0(rows):
+    """llama.cpp's q8_1 keeps one, to multiply by the weights' minimum."""
+
+    def kernel(x, w):
+        blocks, x = w.reshape(len(w), -1, 20), through_q8_0(x)
+        minimums = blocks[..., 2:4].copy().view("f2").astype("f4")
+        sums = x.reshape(len(x), -1, 32).sum(-1).astype("f2")
+        levels = by_gguf(w, "q4_1").reshape(len(w), -1, 32) - minimums
+        return x @ levels.reshape(len(w), -1).T + sums @ minimums[..., 0].T
+
+    report = wb.check(product_case("q4_1", 1024, rows=rows, data="positive"), here(kernel))
+    assert (report.verdict, report.arithmetic) == ("warn", wb.Precision(operands="q8_0")), report
+
+
+def test_so_they_are_however_the_product_is_written():
+    case = wb.case(lambda x, w: (w * x).sum(-1), (256,), wb.tensor((64, 256), "q4_0"))
+    report = wb.check(case, q4_0_product(read=through_q8_0))
+    assert (report.verdict, report.arithmetic) == ("warn", wb.Precision(operands="q8_0")), report
+
+
+def test_a_product_that_quantises_both_factors_is_named():
+    kernel = here(lambda x, w: through_q8_0(x) @ through_q8_0(w).T)
+    report = wb.check(wb.case(linear, (4, 256), (16, 256)), kernel)
+    assert (report.verdict, report.arithmetic) == ("warn", wb.Precision(operands="q8_0")), report
 
 
 def test_activations_of_four_bits_must_be_declared():

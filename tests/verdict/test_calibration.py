@@ -159,6 +159,22 @@ def a_term_is_probed_if_the_data_hides_it_in_some_outputs():
     assert checked(PRODUCT.replace(inputs=[a, (256, 32)]), kernel, precision="fp16s").failed
 
 
+@calibrates("TIE_ULPS")
+def a_value_near_a_tie_is_not_on_it():
+    x = np.float32(np.r_[127, 100.5 - 1e-4, 3:33])
+    case = wb.case(lambda x: wb.round_to(x, "q8_0"), x)
+    assert wb.judge(case, np.r_[127, 101, 3:33].astype("f4")).failed
+
+
+@calibrates("LEAST_CUT")
+def a_float8_sum_that_cuts_nothing_leaves_little_room():
+    x, w = np.random.default_rng(0).choice([0.5, 1, 1.5, 2], (2, 16, 1024))
+    case = wb.case(lambda x, w: x @ w.T, *(wb.tensor(each, "float8_e4m3fn") for each in (x, w)))
+    assert (
+        wb.judge(case, x @ w.T * (1 + 7e-4 * RANDOM_SIGNS[:256].reshape(16, 16))).verdict != "pass"
+    )
+
+
 def test_every_constant_has_a_check():
     assert set(CHECKS) == {name for name in vars(calibration) if name.isupper()}
 

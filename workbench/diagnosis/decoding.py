@@ -155,7 +155,9 @@ def _misplaced(scales: Array, what: str) -> Slips:
         found[f"each row takes the {what}s of the row {which} it"] = np.roll(rows, step, 0)
     found[f"every block takes the {what} of its row's first block"] = rows[:, [0] * count]
     found[f"every row takes the {what}s of the first row"] = rows[[0] * len(rows)]
-    found[f"two blocks in a row take the {what} of the first"] = rows[:, np.arange(count) // 2 * 2]
+    found[f"each odd block takes the {what} of the even one before it"] = rows[
+        :, np.arange(count) // 2 * 2
+    ]
     found[f"block i takes the {what} of block i / 2"] = rows[:, np.arange(count) // 2]
     found[f"the {what}s are indexed [block, row], not [row, block]"] = flat.reshape(count, -1).T
     for index in sorted({*range(count)[:_SINGLED], *range(count)[-_SINGLED:]}):

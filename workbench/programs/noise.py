@@ -26,7 +26,7 @@ from workbench.programs.primitives import (
     Via,
     Wide,
 )
-from workbench.programs.quantized import near_ties
+from workbench.programs.quantized import activation_of, near_ties, quantization_doubt
 from workbench.programs.sums import multiplied, summed
 from workbench.programs.values import Values, value_of
 
@@ -95,6 +95,10 @@ def _error_of(
             # Were a sum flushed, a norm that leaves out an eps of 1e-5 would be right in float16.
             return model.computed(y, error, flushes=False)
         case Multiply():
+            if (scaled := model.precision.scaled_operands) and (
+                i := activation_of(node)
+            ) is not None:
+                errors[i] += within(quantization_doubt(scaled, xs[i]))
             return model.computed(y, _product(node, xs, errors))
         case Function():
             signs = [x in program.positive for x in node.operands]

@@ -7,11 +7,14 @@ import numpy as np
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.catalog import scaled_format
-from workbench.numerics.formats import FLOAT16, FLOAT32, Format
+from workbench.numerics.formats import ACCUMULATORS, FLOAT16, FLOAT32
+from workbench.numerics.precision import Precision
 from workbench.numerics.scaled import Parts, Scaled
 from workbench.programs.errors import Error, Model
 from workbench.programs.graph import Node
 from workbench.programs.primitives import Input, Move, Multiply, Quantize
+
+_SUMMED = 32  # activations, of which a quantiser may store the sum
 
 
 def held_as(node: Node) -> str:
@@ -26,13 +29,18 @@ def held_as(node: Node) -> str:
     return getattr(node.op, "name", "").partition("the cast to ")[2]
 
 
-def offset_doubt(format: Scaled, parts: Parts, accumulator: Format) -> Array | None:
-    """A kernel may find Σ code·x and Σ x apart, and so round at the size of the zero point."""
+def offset_doubt(format: Scaled, parts: Parts, precision: Precision) -> Array | None:
+    """A kernel may find Σ code·x and Σ x apart, and so round at the size of the zero point.
+
+    If it quantises x, it may keep each block's Σ x in float16, as llama.cpp's q8_1 does.
+    """
     terms = format.terms(format.unpack(parts))
     if terms.zeros is None and terms.minimums is None:
         return None
     group = terms.levels.shape[-1] // terms.scales.shape[-1]
-    return np.abs(terms.offsets) * min(group * accumulator.roundoff, calibration.GROSS)
+    share = group * ACCUMULATORS[precision.accumulator].roundoff
+    share += _SUMMED**0.5 * FLOAT16.roundoff if precision.scaled_operands else 0
+    return np.abs(terms.offsets) * min(share, calibration.GROSS)
 
 
 def kept(format: Scaled, values: Array, rounding: str | None = None) -> Array:
@@ -52,14 +60,26 @@ def quantized_factors(node: Node, format: Scaled, a: Array, b: Array) -> tuple[A
     return kept(format, a) if first else a, kept(format, b.mT).mT if second else b
 
 
+def activation_of(node: Node) -> int | None:
+    """In `x * w`, as a sum of products may be written: which is x, if w is in a scaled format."""
+    if not isinstance(node.op, Multiply) or sum(to_quantize(node)) != 1:
+        return None
+    index = to_quantize(node).index(True)
+    return index if node.operands[index].shape[-1:] == node.shape[-1:] != (1,) else None
+
+
+def quantization_doubt(format: Scaled, x: Array) -> Array:
+    half = np.fmin(format.steps(x) / 2, np.abs(x)) + np.abs(x) * FLOAT16.roundoff
+    if format.name == "q8_0":  # as q8_1, it has a sum for each block, which may overflow
+        half = half + np.where(np.abs(x) * _SUMMED > FLOAT16.largest, np.nan, 0)
+    return np.maximum(half, np.abs(kept(format, x) - x))
+
+
 def operand_noise(node: Node, format: Scaled, xs: Sequence[Array]) -> Error:
     """Each factor may be half a step off. Like values round alike, so the real error counts too."""
 
     def doubt(x: Array, is_quantized: bool) -> Array:
-        if not is_quantized:
-            return np.zeros(x.shape)
-        half = np.fmin(format.steps(x) / 2, np.abs(x)) + np.abs(x) * FLOAT16.roundoff
-        return np.maximum(half, np.abs(kept(format, x) - x))
+        return quantization_doubt(format, x) if is_quantized else np.zeros(x.shape)
 
     def product(power: int, a: Array, b: Array, start: None) -> Array:
         first, second = to_quantize(node)

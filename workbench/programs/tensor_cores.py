@@ -45,7 +45,8 @@ def _deviation(is_fast: bool, a: Array, b: Array, start: None) -> Array:
     """Each term loses up to an ulp, toward zero, so the losses of one sign add up."""
     count = a.shape[-1]
     run = count if is_fast else _PROMOTED
-    total = lean = variance = np.zeros(())
+    total: Array = np.zeros(())
+    lean = variance = total
     for k in range(0, count, _AT_ONCE):
         x, y = a[..., k : k + _AT_ONCE], b[..., k : k + _AT_ONCE, :]
         before = total * bool(k % run)

@@ -24,7 +24,7 @@ from workbench.programs.primitives import (
     Reduce,
     Wide,
 )
-from workbench.programs.quantized import kept, quantized_factors
+from workbench.programs.quantized import activation_of, kept, quantized_factors
 from workbench.programs.tensor_cores import fast_product, has_float8_factors
 
 Feeds = Mapping[int | str, Array]
@@ -92,6 +92,8 @@ def emulation(program: Program, precision: Precision) -> Callable[[Node, Sequenc
             return _sums_in_order(
                 node, operands, lambda a, b, c: _product(*quantized_factors(node, scaled, a, b), c)
             )
+        if (scaled := precision.scaled_operands) and (index := activation_of(node)) is not None:
+            operands = [kept(scaled, x) if i == index else x for i, x in enumerate(operands)]
         if has_factors and precision.operands:
             format = FLOATS[precision.operands]
             operands = [

@@ -11,7 +11,7 @@ import numpy as np
 from workbench.layers import registry
 from workbench.layers.record import Params
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.formats import ACCUMULATORS, FORMATS, Format
+from workbench.numerics.formats import FORMATS, Format
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level, Model
 from workbench.programs.graph import Program, leaf
@@ -132,7 +132,7 @@ class Oracle:
         inputs, outputs = self._tensors
         for i, spec in enumerate(getattr(self.case, "specs", ())):
             if spec.scaled:
-                doubt = offset_doubt(spec.scaled, spec.parts, ACCUMULATORS[precision.accumulator])
+                doubt = offset_doubt(spec.scaled, spec.parts, precision)
                 inputs = inputs if doubt is None else inputs | {i: Tensor(inputs[i].format, doubt)}
         if precision.storage == self.placement.precision.storage:
             return inputs, outputs

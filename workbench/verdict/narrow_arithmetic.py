@@ -10,13 +10,13 @@ import numpy as np
 from workbench.numerics import calibration
 from workbench.numerics.catalog import scaled_format
 from workbench.numerics.precision import Precision
-from workbench.programs.graph import Program, term_shape
-from workbench.programs.quantized import held_as
+from workbench.programs.graph import Node, Program, term_shape
+from workbench.programs.quantized import activation_of, held_as
 from workbench.programs.tensor_cores import has_float8_factors
 from workbench.verdict import marks
 from workbench.verdict.observation import Observation
 
-# What engines quantise activations to, beside weights in a scaled format.
+# What engines quantise activations to.
 _ACTIVATIONS = (
     *("q8_0", "q8_K", "int8_row", "int8_row_zp", "int8_tensor", "int8_tensor_zp"),
     *("float8_e4m3fn_row", "float8_e4m3fn_tensor", "mxfp8", "mxfp4", "nvfp4"),
@@ -33,12 +33,7 @@ def narrower_steps(declared: Precision, program: Program) -> Iterator[Step]:
             fast = {"operands": declared.operands, "accumulator": "fp22"}
             yield _FAST_SUMS, fast, partial(marks.resembles, Precision(**fast))  # type: ignore[arg-type]
         return
-    lengths = [
-        math.prod(term_shape(node))
-        for node in program.sums
-        if getattr(node.op, "has_factors", False)
-        and any(scaled_format(held_as(x)) for x in node.operands[:2])
-    ]
+    lengths = [math.prod(term_shape(node)) for node in program.sums if _may_quantize(node, program)]
     names = [
         name
         for name in _ACTIVATIONS
@@ -47,6 +42,14 @@ def narrower_steps(declared: Precision, program: Program) -> Iterator[Step]:
     for name in (name for name in names if name != declared.operands):
         mark = partial(_is_likest, name, names)
         yield f"activations that are quantised to {name}", {"operands": name}, mark
+
+
+def _may_quantize(node: Node, program: Program) -> bool:
+    """Its weights are in a scaled format, or it is the only sum in a user's function."""
+    if not getattr(node.op, "has_factors", False):
+        return activation_of(node.operands[0]) is not None
+    types = [held_as(x) for x in node.operands[:2]]
+    return any(map(scaled_format, types)) or (all(types) and len(program.sums) == 1)
 
 
 def _is_likest(name: str, rivals: Sequence[str], seen: Observation) -> bool:

@@ -128,11 +128,17 @@ def tightest(
         if a is not b
     ]
 
-    def looseness(each: Arithmetic) -> tuple[bool, bool, float]:
+    def looseness(each: Arithmetic) -> tuple[bool, bool, bool, float]:
         """One that is known by its very error comes first, and then one for which it is usual."""
         noise = doubtful[0].oracle.allowance(each.precision, Level.UNSORTED)
         is_usual = doubtful[0].is_within(each.precision, Level.USUAL)
-        return each.emulated is None, not (each.emulated or is_usual), rms(noise.deviation)
+        is_known = each.emulated and marks.is_the_error_of(each.emulated, doubtful[0])
+        return (
+            not is_known,
+            not each.emulated,
+            not (each.emulated or is_usual),
+            rms(noise.deviation),
+        )
 
     for candidates in (steps, pairs):
         if fitting := [each for each in candidates if _excuses(each, declared, own, doubtful)]:
@@ -148,14 +154,16 @@ def _excuses(
     if not (all(map(weaker.explains, doubtful)) and weaker.mark(doubtful[0])):
         return False
     # A format's extreme codes are so regular that a misread one can look like rounding.
-    if has_formats(own.oracle.case) and own not in doubtful and _is_too_good(weaker, own):
+    is_range = weaker.precision.intermediates != declared.intermediates
+    is_coded = has_formats(own.oracle.case) and own not in doubtful
+    if is_coded and not is_range and _is_too_good(weaker, own):
         return False
     # A probe's terms are few and in range, so only a transform can lose much of them.
     is_transform = weaker.precision.algorithm != declared.algorithm
     if not is_transform and any(seen.is_probe and seen.is_gross for seen in doubtful):
         return False
     is_gross = any(seen.is_gross_beyond(declared) for seen in doubtful if seen is not own)
-    if not is_gross or weaker.emulated or weaker.precision.intermediates != declared.intermediates:
+    if not is_gross or weaker.emulated or is_range:
         return True
     # On added data it may run out of range. But then it must show on the case's own data too.
     return not _is_too_good(weaker, own)
