@@ -1,6 +1,6 @@
 """What every back end takes and gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -27,6 +27,7 @@ class Ran:
     pack: int
     precision: str
     rounding: str
+    operators: tuple[str, ...] = ()  # an engine's own, where a layer is translated into them
 
     def __str__(self) -> str:
         return f"{self.backend}, pack {self.pack}, {self.precision}"
@@ -70,6 +71,7 @@ class Backend:
     is_record: ClassVar[bool] = False
     # The suffix of the model files that it runs whole, if it is an engine.
     loads: ClassVar[str | None] = None
+    choices: ClassVar[Mapping[str, Collection[str]]] = {}  # for its settings that take a name
 
     def execute(self, job: Job) -> Result:
         """Run here, in this process. Raises Unsupported or Crashed."""

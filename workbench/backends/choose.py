@@ -12,7 +12,9 @@ from workbench.backends.builtin.numba_cpu import Numba
 from workbench.backends.builtin.opencl import OpenCL
 from workbench.backends.builtin.reference import Reference
 from workbench.backends.devices.opencl_device import all_devices
+from workbench.backends.engines.mnn_engine import Mnn
 from workbench.backends.engines.ncnn_engine import Ncnn, NcnnVulkan
+from workbench.backends.engines.onnxruntime_engine import OnnxRuntime
 from workbench.backends.process.pickling import pickled
 from workbench.backends.process.worker import WORKER, Outcome, Worker, guarded_call
 from workbench.backends.user.function import Function
@@ -20,10 +22,11 @@ from workbench.errors import Crashed, Unsupported, known_names, memory_limit, on
 from workbench.interrupts import held
 from workbench.testcases.signatures import name_of
 
+_ENGINES = (Ncnn(), NcnnVulkan(), Mnn(), OnnxRuntime())
 NAMED: dict[str, Backend] = {
-    each.name: each for each in (Reference(), Numba(), OpenCL(), Ncnn(), NcnnVulkan())
+    each.name: each for each in (Reference(), Numba(), OpenCL(), *_ENGINES)
 }
-_SETTINGS = ("name", "device", "timeout", "isolate", "contiguous", "winograd", "sgemm")
+_SETTINGS = ("name", "device", "timeout", "isolate", "contiguous", "winograd", "sgemm", "mode", "provider", "optimization")
 _working: set[Any] = set()
 
 
@@ -49,13 +52,13 @@ def backend(which: Any, /, **settings: Any) -> Backend:
                 isinstance(value, Real) and 0 < float(value) < 1e6,
                 f"timeout={value!r} must be seconds, above 0.",
             )
-        elif name in ("name", "device"):
+        elif name in ("name", "device", "provider"):
             require(
                 isinstance(value, str) or (name, value) == ("device", None),
                 f"{name}={value!r} must be a string.",
             )
         else:
-            one_of(name, value, (True, False))
+            one_of(name, value, chosen.choices.get(name, (True, False)))
     return replace(chosen, **settings)
 
 
@@ -64,7 +67,7 @@ def devices() -> list[Backend]:
     installed, found = [NAMED["reference"], NAMED["numba"]], []
     with suppress(Unsupported):
         installed += [OpenCL(device=name) for name in all_devices()]
-    for each in (*installed, Ncnn(), NcnnVulkan()):
+    for each in (*installed, *_ENGINES):
         with suppress(Unsupported, Crashed):
             device_of(each)
             found.append(each)

@@ -71,13 +71,13 @@ def to_int8(x: Node, scale: Node) -> Node:
     return apply("rounding to int8", _nearest, clip(x * scale, -LARGEST, LARGEST))
 
 
-def _inverse(x: Array) -> Array:
+def inverse(x: Array) -> Array:
     return np.where(x == 0, 0, 1 / x)
 
 
 def descale(input_scale: Node, weight_scales: Node) -> Node:
     """What undoes both scales. As in ncnn, it is zero where a weight's scale is."""
-    return apply("division", _inverse, input_scale * weight_scales, ulps=2.5)
+    return apply("division", inverse, input_scale * weight_scales, ulps=2.5)
 
 
 def dequantized(sums: Node, scale: Node, bias: Node | None = None) -> Node:

@@ -1,5 +1,6 @@
 """Random neighbours of a case, for audits and property tests. The layer's record says which are valid."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -36,6 +37,16 @@ def varied(case: Case, rng: Generator) -> Case:
             if sum(array.size for array in (*other.inputs, *other.weights.values())) < _LARGEST:
                 case = other
     return case.replace(seed=int(rng.integers(100)))
+
+
+def with_each_choice(samples: list[Case]) -> Iterator[Case]:
+    """A case for each operation or mode that no sample has, from the first sample that can take it."""
+    for param in (param for param in samples[0].record.params if len(param.choices) > 2):
+        for choice in (c for c in param.choices if all(s.params[param.name] != c for s in samples)):
+            for sample in samples:
+                with suppress(WorkbenchError):
+                    yield sample.replace(**{param.name: choice})
+                    break
 
 
 def _change(case: Case, rng: Generator) -> dict[str, Any]:

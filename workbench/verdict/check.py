@@ -139,6 +139,8 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
                 )
             guarded.findings.extend(findings)
             notes.append(f"Each of the run's {count} allocations was made to fail in turn.")
+    if result.ran.operators:
+        notes.append(f"It ran as {', '.join(result.ran.operators)} on {result.ran.device}.")
     probe = settings.get("probe", True)
     report = trial.verdict_on(result.outputs, settings, guarded.unwritten, guarded.findings, probe)
     if result.ignored and not report.failed:

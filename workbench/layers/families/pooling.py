@@ -17,7 +17,7 @@ _KEEP = -233
 
 
 @dataclass(frozen=True)
-class _Boxes:
+class Boxes:
     """Along one axis: where each output's box starts and stops, and what its mean divides by."""
 
     start: Array
@@ -46,7 +46,7 @@ def counts_padding(p: Params) -> bool:
     return bool(p.avgpool_count_include_pad) or p.pad_mode in (SAME_UPPER, SAME_LOWER)
 
 
-def _boxes(p: Params, shape: Shape) -> list[_Boxes]:
+def boxes_of(p: Params, shape: Shape) -> list[Boxes]:
     boxes = []
     if p.global_pooling or p.adaptive_pooling:
         for axis, length in zip(axes_of(p), shape[1:], strict=True):
@@ -55,7 +55,7 @@ def _boxes(p: Params, shape: Shape) -> list[_Boxes]:
             require(count > 0, f"out_{axis}={count} must be 1 or more, or -233 to keep the length.")
             index = np.arange(count)
             start, stop = length * index // count, -(-length * (index + 1) // count)
-            boxes.append(_Boxes(start, stop, stop - start))
+            boxes.append(Boxes(start, stop, stop - start))
         return boxes
     for axis, window in zip(axes_of(p), windows(p, shape), strict=True):
         first = np.arange(window.outputs) * window.stride - window.before
@@ -67,20 +67,20 @@ def _boxes(p: Params, shape: Shape) -> list[_Boxes]:
             " smaller stride or pad_mode=1.",
         )
         count = np.full_like(start, window.kernel) if counts_padding(p) else stop - start
-        boxes.append(_Boxes(start, stop, count))
+        boxes.append(Boxes(start, stop, count))
     return boxes
 
 
 def _shapes(p: Params, shapes: Shapes) -> Shapes:
     check_rank(shapes[0], len(axes_of(p)) + 1)
-    lengths = [len(boxes.start) for boxes in _boxes(p, shapes[0])]
+    lengths = [len(boxes.start) for boxes in boxes_of(p, shapes[0])]
     return [shapes[0][:1] if p.global_pooling else (shapes[0][0], *lengths)]
 
 
 def _reference(p: Params, x: Node) -> Node:
     shape = _shapes(p, [x.shape])[0]
     outside = constant(-np.inf if p.pooling_type == MAX else 0.0)
-    all_boxes, count = _boxes(p, x.shape), np.ones(())
+    all_boxes, count = boxes_of(p, x.shape), np.ones(())
     # Each spatial axis becomes two: the output, and the place in its box.
     for done, boxes in enumerate(all_boxes):
         axis = 1 + 2 * done

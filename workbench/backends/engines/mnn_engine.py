@@ -1,0 +1,160 @@
+"""Real MNN, from its Python wheel, on the CPU. A case runs as a small .mnn model."""
+
+import time
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar
+
+import numpy as np
+
+from workbench.backends.base import Blobs, Job, Ran, Result
+from workbench.backends.engines.mnn_file import encoded
+from workbench.backends.engines.mnn_operators import OPERATORS, as_table, built
+from workbench.backends.engines.network import Fed, Network
+from workbench.backends.engines.translated import Translated, installed
+from workbench.backends.process.worker import running
+from workbench.errors import Crashed, Unsupported
+from workbench.numerics.arrays import Array
+from workbench.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from workbench.numerics.precision import WINOGRAD, Precision
+from workbench.options import Options
+from workbench.testcases.case import Case
+
+PACK = 4
+MODES = {"normal": 0, "high": 1, "low": 2}
+_LOW_BF16 = 3
+
+
+@cache
+def wheel() -> Any:
+    """Never import MNN.tools: it installs a package, and sends usage data."""
+    mnn = installed("MNN", "mnn")
+    if not hasattr(mnn, "expr"):
+        raise Unsupported(f"{mnn} is not the MNN wheel. Rename it, or `pip install MNN`")
+    return mnn
+
+
+def _variable(x: Array, layout: str = "NCHW") -> Any:
+    expr, is_float = wheel().expr, x.dtype.kind == "f"
+    values = np.array(x, "float32" if is_float else "int32", order="C")
+    return expr.const(values, list(x.shape), getattr(expr, layout), expr.float if is_float else expr.int)
+
+
+def _read(variable: Any) -> Array:
+    """`read` only borrows, and gives a packed tensor as it lies."""
+    expr = wheel().expr
+    if variable.data_format == expr.NC4HW4:
+        variable = expr.convert(variable, expr.NCHW)
+    return np.array(variable.read())
+
+
+def _module(path: Any, inputs: Sequence[str], outputs: Sequence[str], mode: int, threads: int) -> Any:
+    nn = wheel().nn
+    # The loader's own thread_num has no effect.
+    runtime = nn.create_runtime_manager(({"backend": 0, "precision": mode, "numThread": threads},))
+    return nn.load_module_from_file(str(path), list(inputs), list(outputs), runtime_manager=runtime)
+
+
+def _forward(module: Any, inputs: Sequence[Any]) -> tuple[Array, ...]:
+    outputs = module.onForward(list(inputs))
+    if not outputs:
+        raise Crashed("MNN gave no outputs.")
+    return tuple(map(_read, outputs))
+
+
+def _loaded(network: Network, names: Sequence[str], pack: int, mode: int, threads: int) -> Any:
+    net, inputs, outputs = built(network, names, pack > 1)
+    with TemporaryDirectory(prefix="workbench-") as folder:
+        path = Path(folder, "layer.mnn")
+        path.write_bytes(encoded(installed("flatbuffers", "mnn"), as_table(net, outputs)))
+        return _module(path, inputs, outputs, mode, threads), net
+
+
+@cache
+def _storage(mode: int) -> Format:
+    """What this build stores in a precision mode on this processor, found by running a ReLU."""
+    x = np.full((1, 16, 2, 2), 1 + 2.0**-10 + 2.0**-20, "float32")
+    network = Network("mnn", OPERATORS, {}, "float32", ())
+    module, _ = _loaded(network, [network.Relu(x.view(Fed))], PACK, mode, 1)
+    kept = _forward(module, [_variable(x)])[0].flat[0]
+    return FLOAT32 if kept == x.flat[0] else FLOAT16 if kept > 1 else BFLOAT16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mnn(Translated):
+    name: str = "mnn"
+    mode: str = "normal"  # for fp32
+    loads: ClassVar[str | None] = ".mnn"
+    switches: ClassVar[tuple[str, ...]] = ("mode",)
+    choices: ClassVar[dict[str, Any]] = {"mode": MODES}
+
+    def operators(self) -> Container[str]:
+        return OPERATORS
+
+    def device_name(self) -> str:
+        return f"MNN {wheel().version()}, CPU"
+
+    def widest_pack(self) -> int:
+        return PACK
+
+    def declares(self, case: Case, precision: Precision) -> Precision:
+        """Any square kernel may get a Winograd transform of up to 8 points, as F(6,3) is."""
+        precision, p = super().declares(case, precision), case.params
+        if case.layer not in ("Convolution", "ConvolutionDepthWise"):
+            return precision
+        steps = {p.stride_w, p.stride_h, p.dilation_w, p.dilation_h}
+        is_dense = not 1 < p.get("group", 1) == p.num_output == len(case.inputs[0])
+        has_tiles = is_dense and steps == {1} and 1 < p.kernel_w == p.kernel_h < 8
+        return replace(precision, algorithm=WINOGRAD[-1]) if has_tiles else precision
+
+    def _mode(self, options: Options) -> int:
+        """The precision mode that does what the options ask."""
+        precision = options.declared
+        if options.pack not in (1, PACK):
+            raise Unsupported("MNN has NC4HW4 only, so its packs are 1 and 4")
+        if precision.format == FLOAT16 and precision.arithmetic != FLOAT16:
+            raise Unsupported("where MNN stores float16 it computes in it too, which is fp16a")
+        modes = {FLOAT32: MODES[self.mode], FLOAT16: MODES["low"], BFLOAT16: _LOW_BF16}
+        if (stored := _storage(modes[precision.format])) != precision.format:
+            raise Unsupported(f"on this processor, MNN's mode for {precision} stores {stored.name}")
+        return modes[precision.format]
+
+    def execute(self, job: Job) -> Result:
+        return self._copied(job) if job.case.layer == "CopyBuffer" else super().execute(job)
+
+    def _copied(self, job: Job) -> Result:
+        p, x, expr, ran = job.case.params, job.case.inputs[0], wheel().expr, self.ran(job)
+        ends, devices = {p.source, p.target}, {p.first_device, p.second_device}
+        if not (ends <= {"NCHW", "NHWC"} and devices <= {"NCHW", "NHWC", "NC4HW4"}):
+            raise Unsupported("MNN's wheel takes and gives NCHW or NHWC, and packs only by 4")
+        if job.placement.name not in ("fp32", "int32"):
+            raise Unsupported("MNN's wheel copies only float32 and int32")
+        with running(self.timeout):
+            y = _variable(x, p.source)
+            for layout in (p.first_device, p.second_device, p.target):
+                y = expr.convert(y, getattr(expr, layout))
+            return Result((_read(y),), replace(ran, operators=("ConvertTensor",)))
+
+    def run(self, job: Job, network: Network, names: Sequence[str], ran: Ran) -> Result:
+        options, mode = job.options, self._mode(job.options)
+        if job.case.layer == "Cast" and job.case.params.type_from > 1 or job.case.dtype == "float16":
+            raise Unsupported("MNN's precision mode decides a tensor's format, and its type does not")
+        if job.case.dtype not in ("float32", "int32", "bool"):
+            raise Unsupported(f"MNN's wheel takes no {job.case.dtype} inputs")
+        module, net = _loaded(network, names, options.pack, mode, options.threads)
+        feeds = [_variable(x) for x in network.feeds.values()]
+        start = time.perf_counter()
+        with running(self.timeout):
+            outputs = _forward(module, feeds)
+        seconds = time.perf_counter() - start
+        named = next((name for name, each in MODES.items() if each == mode), "low bf16")
+        ran = replace(
+            ran,
+            device=f"{ran.device}, precision mode {named}",
+            pack=PACK if net.packed else 1,
+            operators=tuple(dict.fromkeys(net.used)),
+        )
+        return Result(outputs, ran, seconds)
