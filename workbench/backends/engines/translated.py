@@ -47,7 +47,7 @@ class Translated(Backend):
 
     def declares(self, case: Case, precision: Precision) -> Precision:
         stores = precision.intermediates or precision.format.name
-        return replace(precision, functions="fast", intermediates=stores)
+        return replace(precision, intermediates=stores)
 
     def require_known(self, options: Options) -> None:
         if not options.pack_inputs or not options.cast_inputs:
