@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for the tests that import onnxruntime
 SLOW_FILES = ("tests/kernels/", "tests/layers/test_against_ncnn", "tests/views/", "notebooks/")
 
 

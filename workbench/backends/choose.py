@@ -26,7 +26,18 @@ _ENGINES = (Ncnn(), NcnnVulkan(), Mnn(), OnnxRuntime())
 NAMED: dict[str, Backend] = {
     each.name: each for each in (Reference(), Numba(), OpenCL(), *_ENGINES)
 }
-_SETTINGS = ("name", "device", "timeout", "isolate", "contiguous", "winograd", "sgemm", "mode", "provider", "optimization")
+_SETTINGS = (
+    "name",
+    "device",
+    "timeout",
+    "isolate",
+    "contiguous",
+    "winograd",
+    "sgemm",
+    "mode",
+    "provider",
+    "optimization",
+)
 _working: set[Any] = set()
 
 

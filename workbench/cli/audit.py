@@ -19,6 +19,7 @@ from workbench.layers.registry import layer_names, record
 from workbench.reports.report import VERDICTS
 from workbench.reports.results import as_row
 from workbench.sweeps.audit import Audit, audit
+from workbench.sweeps.causes import Fault
 from workbench.views.page import Section, report_section
 
 
@@ -40,17 +41,19 @@ def add_commands(commands: Any) -> None:
 
 
 def _audit(arguments: Namespace) -> int:
-    """Sweep every layer of an engine, shrink what fails, and group the duplicates."""
+    """Sweep every layer of an engine, shrink what fails, and group it by cause."""
     layers = [record(name).name for name in arguments.layer or layer_names()]
     result = audit(
         backend(arguments.backend), layers, whole_number("--variations", arguments.variations, 0)
     )
-    faults = [
-        f"{fault.smallest}\n  {fault.cells} cell(s) failed in this way." for fault in result.faults
-    ]
+    faults = [f"{_title(fault)}\n{fault.smallest}" for fault in result.faults]
     data = {
         "layers": result.verdicts,
-        "faults": [as_row(fault.smallest) | {"cells": fault.cells} for fault in result.faults],
+        "faults": [
+            as_row(fault.smallest)
+            | {"cause": str(fault.cause), "cells": fault.cells, "layers": fault.layers}
+            for fault in result.faults
+        ],
     }
     show(arguments, "\n\n".join([*faults, _summary(result)]), data)
     write_report(arguments.html, f"Audit of {arguments.backend}", _sections(result))
@@ -60,6 +63,10 @@ def _audit(arguments: Namespace) -> int:
         if result.faults or not has_run or (arguments.strict and result.count("warn"))
         else PASSED
     )
+
+
+def _title(fault: Fault) -> str:
+    return f"{fault.cause}. {fault.cells:,} cell(s) of {', '.join(fault.layers)}."
 
 
 def _summary(result: Audit) -> str:
@@ -74,6 +81,6 @@ def _sections(result: Audit) -> Iterator[Section]:
 
     yield Section(text=_summary(result))
     for fault in result.faults:
-        yield report_section(fault.smallest, f"{fault.smallest.headline}: {fault.cells} cell(s)")
+        yield report_section(fault.smallest, _title(fault))
     table = pandas.DataFrame.from_dict(result.verdicts, "index").reindex(columns=VERDICTS)
     yield Section("Cells by layer", table.fillna(0).astype(int).to_html(border=0))

@@ -13,6 +13,7 @@ from workbench.files.kinds import SHAPED, kind_of
 from workbench.files.paths import as_path, naming
 from workbench.files.tensor_file import read_dump
 from workbench.models.graph import Graph
+from workbench.models.readers.mnn_model import read_mnn
 from workbench.models.readers.ncnn_model import read_ncnn
 from workbench.numerics.arrays import Array, as_array
 
@@ -22,7 +23,7 @@ Sample = dict[str, Array]
 def load_model(
     path: Any, *, weights: Any = None, seed: int | None = None, outputs: Any = None
 ) -> Graph:
-    """An ncnn .param with its .bin, or an .onnx file.
+    """An ncnn .param with its .bin, an .onnx file, or a .mnn file for MNN to run.
 
     `weights` is the .bin, if it is not beside the .param. With `seed`, weights are random and no
     .bin is read. `outputs` names the blobs to stop at.
@@ -49,11 +50,14 @@ def load_model(
         except ImportError as error:
             raise WorkbenchError(f"Reading ONNX needs `pip install onnx` ({error}).") from error
         return read_onnx(path, outputs)
+    if path.suffix.lower() == ".mnn":
+        require(weights is None and seed is None, "weights and seed are for .param files.")
+        return read_mnn(path, outputs)
     require(
         path.suffix.lower() != ".bin", f"{path} holds weights. Pass the .param that goes with it."
     )
     require(
-        path.suffix.lower() not in (*SHAPED, ".pb", ".h5", ".tflite", ".mnn", ".gguf", ".ort"),
+        path.suffix.lower() not in (*SHAPED, ".pb", ".h5", ".tflite", ".gguf", ".ort"),
         f"{path}: a {path.suffix} file is not read as a model. Convert it to .onnx or ncnn's .param.",
     )
     require(weights is None or seed is None, "Pass weights or seed, not both.")

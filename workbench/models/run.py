@@ -30,7 +30,7 @@ from workbench.options import Options
 def run_model(model: Graph, inputs: Any, backend: Any = "reference", **options: Any) -> Any:
     """The outputs as a dict of arrays by name, or a list of dicts for a list of samples.
 
-    Real ncnn runs an ncnn model whole. Everything else goes layer by layer.
+    An engine runs a model of its own kind whole. Everything else goes layer by layer.
     """
     chosen = choose(backend)
     run = Runs(checked_model(model), samples(model, inputs), chosen, model_options(chosen, options))

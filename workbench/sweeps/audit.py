@@ -1,4 +1,4 @@
-"""Audit an engine: sweep every layer, shrink what fails, and group the duplicates."""
+"""Audit an engine: sweep every layer, shrink what fails, and group it by cause."""
 
 import itertools
 import zlib
@@ -10,26 +10,21 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.base import Backend
+from workbench.numerics.arrays import is_float
 from workbench.numerics.precision import FLOAT_PRECISIONS
 from workbench.options import PACKS
 from workbench.progress import progress_bar
 from workbench.reports.report import Report
-from workbench.sweeps.shrink import shrink
+from workbench.sweeps.causes import Fault, faults_of, merged
 from workbench.sweeps.sweep import sweep
 from workbench.testcases.case import Case, case, cases
 from workbench.testcases.data import GENERATORS
-from workbench.testcases.variations import varied
+from workbench.testcases.variations import varied, with_each_choice
 from workbench.verdict.check import check
 
-_SHRINK_SECONDS = 5
+_TINY = 1e-8
 _CASES_AT_A_TIME = 12
 _ENOUGH_CRASHES = 3
-
-
-@dataclass(frozen=True)
-class Fault:
-    smallest: Report
-    cells: int  # that failed in this way
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,8 @@ class Audit:
 
 
 def audit(backend: Backend, layers: Sequence[str], variations: int) -> Audit:
-    """Each layer's samples on every generator, and `variations` random neighbours of them."""
+    """Each layer's samples and operations on every generator and on tiny values,
+    and `variations` random neighbours of them."""
     trials = [
         check(case("ReLU", (pack, 2, 2)), backend, pack=pack, precision=precision)
         for pack, precision in itertools.product(PACKS, FLOAT_PRECISIONS)
@@ -63,7 +59,9 @@ def audit(backend: Backend, layers: Sequence[str], variations: int) -> Audit:
             samples, rng = cases(layer), np.random.default_rng(zlib.crc32(layer.encode()))
             origins = zip(range(variations), itertools.cycle(samples), itertools.cycle(GENERATORS))
             neighbours = [varied(sample, rng).replace(data=data) for _, sample, data in origins]
-            everything = [sample.replace(data=data) for sample in samples for data in GENERATORS]
+            forms = [*samples, *with_each_choice(samples)]
+            everything = [form.replace(data=data) for form in forms for data in GENERATORS]
+            everything += map(_tiny, forms)
             with_int8 = [*precisions, "int8"] if samples[0].record.quantize else precisions
             reports = [
                 report
@@ -74,9 +72,9 @@ def audit(backend: Backend, layers: Sequence[str], variations: int) -> Audit:
                 )
             ]
             verdicts[layer] = dict(Counter(report.verdict for report in reports))
-            faults += _grouped([report for report in reports if report.failed])
+            faults += faults_of(report for report in reports if report.failed)
             bar.update()
-    return Audit(verdicts, tuple(faults))
+    return Audit(verdicts, tuple(merged(faults)))
 
 
 def _swept(chosen: list[Case], backend: Backend, **options: Any) -> list[Report]:
@@ -90,36 +88,10 @@ def _swept(chosen: list[Case], backend: Backend, **options: Any) -> list[Report]
     return reports
 
 
-def _grouped(failures: list[Report]) -> list[Fault]:
-    """One of each manner is shrunk. Shrinking drops what does not matter, so more then fall together."""
-    alike: dict[Any, list[Report]] = {}
-    for report in sorted(failures, key=_size):
-        alike.setdefault(_manner(report), []).append(report)
-    faults: dict[Any, Fault] = {}
-    for group in alike.values():
-        first = group[0]
-        assert first.case is not None
-        again = check(first.case, first.backend, **vars(first.options))
-        smallest = shrink(again, seconds=_SHRINK_SECONDS) if again.failed else first
-        known = faults.get(_manner(smallest), Fault(smallest, 0))
-        faults[_manner(smallest)] = Fault(
-            min(known.smallest, smallest, key=_size), known.cells + len(group)
-        )
-    return list(faults.values())
-
-
-def _manner(report: Report) -> tuple[Any, ...]:
-    """The parameters that choose an operation, and the precision. One bug gives many kinds of finding."""
-    chosen: Case | None = report.case
-    assert chosen is not None
-    modes = tuple(
-        chosen.params[param.name] for param in chosen.record.params if len(param.choices) > 2
-    )
-    return modes, report.options.precision, report.verdict
-
-
-def _size(report: Report) -> tuple[int, int]:
-    assert report.case is not None
-    return report.options.threads, sum(
-        x.size for x in (*report.case.inputs, *report.case.weights.values())
+def _tiny(case: Case) -> Case:
+    """No generator has values at which 1 + x is 1. As added data they would only give a warning."""
+    domains = map(case.domain, range(len(case.inputs)))
+    pairs = zip(case.inputs, domains, strict=True)
+    return case.replace(
+        inputs=[d.fit(x * _TINY).astype(x.dtype) if is_float(x) else x for x, d in pairs]
     )

@@ -17,7 +17,7 @@ from workbench.backends.engines.network import Fed, Network
 from workbench.backends.engines.translated import Translated, installed
 from workbench.backends.process.worker import running
 from workbench.errors import Crashed, Unsupported
-from workbench.numerics.arrays import Array
+from workbench.numerics.arrays import Array, Shape
 from workbench.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from workbench.numerics.precision import WINOGRAD, Precision
 from workbench.options import Options
@@ -40,7 +40,9 @@ def wheel() -> Any:
 def _variable(x: Array, layout: str = "NCHW") -> Any:
     expr, is_float = wheel().expr, x.dtype.kind == "f"
     values = np.array(x, "float32" if is_float else "int32", order="C")
-    return expr.const(values, list(x.shape), getattr(expr, layout), expr.float if is_float else expr.int)
+    return expr.const(
+        values, list(x.shape), getattr(expr, layout), expr.float if is_float else expr.int
+    )
 
 
 def _read(variable: Any) -> Array:
@@ -51,7 +53,9 @@ def _read(variable: Any) -> Array:
     return np.array(variable.read())
 
 
-def _module(path: Any, inputs: Sequence[str], outputs: Sequence[str], mode: int, threads: int) -> Any:
+def _module(
+    path: Any, inputs: Sequence[str], outputs: Sequence[str], mode: int, threads: int
+) -> Any:
     nn = wheel().nn
     # The loader's own thread_num has no effect.
     runtime = nn.create_runtime_manager(({"backend": 0, "precision": mode, "numThread": threads},))
@@ -71,6 +75,18 @@ def _loaded(network: Network, names: Sequence[str], pack: int, mode: int, thread
         path = Path(folder, "layer.mnn")
         path.write_bytes(encoded(installed("flatbuffers", "mnn"), as_table(net, outputs)))
         return _module(path, inputs, outputs, mode, threads), net
+
+
+def ends_of(path: Path, outputs: Sequence[str]) -> tuple[dict[str, tuple[Shape, str]], list[str]]:
+    """The shape and type of each of a model's inputs, and the names of its outputs."""
+    info, expr = _module(path, (), outputs, MODES["normal"], 1).get_info(), wheel().expr
+    types = {expr.float: "float32", expr.int: "int32"}
+    inputs = dict(zip(info["inputNames"], info["inputs"], strict=True))
+    if any(x.dtype not in types for x in inputs.values()):
+        raise Unsupported("it is fed only float32 and int32 here")
+    return {name: (tuple(x.shape), types[x.dtype]) for name, x in inputs.items()}, info[
+        "outputNames"
+    ]
 
 
 @cache
@@ -113,6 +129,8 @@ class Mnn(Translated):
     def _mode(self, options: Options) -> int:
         """The precision mode that does what the options ask."""
         precision = options.declared
+        if precision.format.bits > 32:
+            raise Unsupported("MNN has no fp64")
         if options.pack not in (1, PACK):
             raise Unsupported("MNN has NC4HW4 only, so its packs are 1 and 4")
         if precision.format == FLOAT16 and precision.arithmetic != FLOAT16:
@@ -140,8 +158,14 @@ class Mnn(Translated):
 
     def run(self, job: Job, network: Network, names: Sequence[str], ran: Ran) -> Result:
         options, mode = job.options, self._mode(job.options)
-        if job.case.layer == "Cast" and job.case.params.type_from > 1 or job.case.dtype == "float16":
-            raise Unsupported("MNN's precision mode decides a tensor's format, and its type does not")
+        if (
+            (job.case.layer == "Cast"
+            and job.case.params.type_from > 1)
+            or job.case.dtype == "float16"
+        ):
+            raise Unsupported(
+                "MNN's precision mode decides a tensor's format, and its type does not"
+            )
         if job.case.dtype not in ("float32", "int32", "bool"):
             raise Unsupported(f"MNN's wheel takes no {job.case.dtype} inputs")
         module, net = _loaded(network, names, options.pack, mode, options.threads)
@@ -158,3 +182,26 @@ class Mnn(Translated):
             operators=tuple(dict.fromkeys(net.used)),
         )
         return Result(outputs, ran, seconds)
+
+    def run_whole(
+        self, graph: str, weights: str, options: Options, fed: Blobs, names: Sequence[str]
+    ) -> Blobs:
+        self.require_known(options)
+        if options.declared.is_quantized or options.pack != PACK:
+            raise Unsupported("a model's own file says what is packed, and what is in int8")
+        module, expr = (
+            _module(weights, (), names, self._mode(options), options.threads),
+            wheel().expr,
+        )
+        info, results = module.get_info(), []
+        layouts = dict(
+            zip(info["inputNames"], (x.data_format for x in info["inputs"]), strict=True)
+        )
+        for sample in fed:
+            feeds = [
+                expr.convert(_variable(sample[name], "NHWC" if each == expr.NHWC else "NCHW"), each)
+                for name, each in layouts.items()
+            ]
+            with running(self.timeout):
+                results.append(dict(zip(names, _forward(module, feeds), strict=True)))
+        return results

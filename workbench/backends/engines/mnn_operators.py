@@ -18,16 +18,14 @@ _TYPES = {"float32": 1, "int32": 3, "bool": 3, "int8": 6}
 _UNARY = {
     name: code
     for code, name in enumerate(
-        "Abs Neg Floor Ceil Square Sqrt Rsqrt Exp Log Sin Cos Tan Asin Acos Atan Reciprocal Log1p"
-        " Bnll Acosh Sinh Asinh Atanh Sign RoundAway Cosh Erf Erfc Erfinv Expm1 Sigmoid Tanh"
-        " HardSwish GeluTanh GeluErf Silu".split()
+        ["Abs", "Neg", "Floor", "Ceil", "Square", "Sqrt", "Rsqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Reciprocal", "Log1p", "Bnll", "Acosh", "Sinh", "Asinh", "Atanh", "Sign", "RoundAway", "Cosh", "Erf", "Erfc", "Erfinv", "Expm1", "Sigmoid", "Tanh", "HardSwish", "GeluTanh", "GeluErf", "Silu"]
     )
 }
 _BINARY = {
-    **{"Add": 0, "Sub": 1, "Mul": 2, "Pow": 6, "Div": 7, "Min": 8, "Max": 9, "Greater": 10},
-    **{"Less": 12, "FloorDiv": 13, "IntFloorDiv": 13, "Equal": 15, "LessOrEqual": 16},
-    **{"FloorMod": 17, "Fmod": 19, "Atan2": 20, "Or": 21, "NotEqual": 22, "And": 23, "Xor": 26},
-    **{"LeftShift": 27, "RightShift": 28},
+    "Add": 0, "Sub": 1, "Mul": 2, "Pow": 6, "Div": 7, "Min": 8, "Max": 9, "Greater": 10,
+    "Less": 12, "FloorDiv": 13, "IntFloorDiv": 13, "Equal": 15, "LessOrEqual": 16,
+    "FloorMod": 17, "Fmod": 19, "Atan2": 20, "Or": 21, "NotEqual": 22, "And": 23, "Xor": 26,
+    "LeftShift": 27, "RightShift": 28,
 }
 _REDUCTIONS = {"Sum": 0, "Mean": 3, "Max": 4, "Min": 5, "Prod": 6}
 
@@ -90,7 +88,11 @@ class Net:
     def laid_out(self, x: Value, layout: Any) -> str:
         if not isinstance(x, str):
             is_float = x.dtype.kind == "f"
-            data = {"dataType": 1, "float32s": x.ravel()} if is_float else {"dataType": 3, "int32s": x.ravel()}
+            data = (
+                {"dataType": 1, "float32s": x.ravel()}
+                if is_float
+                else {"dataType": 3, "int32s": x.ravel()}
+            )
             blob = table("Blob", dims=x.shape, dataFormat=NCHW, **data)
             name = self._append("Const", blob, (), 1, NCHW)[0]
             return self.laid_out(name, layout) if x.ndim else name
@@ -129,7 +131,9 @@ def _relu(net: Net, x: Value, alpha: float = 0.0) -> Value:
 def _clip(net: Net, x: Value, low: Array, high: Array) -> Value:
     if net.dtype != "float32":
         return _binary("Min", net, _binary("Max", net, x, low), high)
-    return net.op("ReLU6", table("Relu6", minValue=float(low), maxValue=float(high)), x, layout=None)
+    return net.op(
+        "ReLU6", table("Relu6", minValue=float(low), maxValue=float(high)), x, layout=None
+    )
 
 
 def _softplus(net: Net, x: Value) -> Value:
@@ -171,7 +175,9 @@ def _convolution(
             for each, length, axis in ((x, inputs, 1), (weight, shape[0], 0), (bias, outputs, 0))
         )
         a |= {"group": 1, "shape": (shape[0] // group, *shape[1:])}
-        return _concat(net, *(_convolution(kind, net, *each, **a) for each in zip(*parts, strict=True)), axis=1)
+        return _concat(
+            net, *(_convolution(kind, net, *each, **a) for each in zip(*parts, strict=True)), axis=1
+        )
     names = {"kernel": "kernel_shape", "stride": "strides", "dilate": "dilations"}
     window = {f"{k}{axis}": int(a[v][i]) for k, v in names.items() for i, axis in enumerate("YX")}
     window |= {"pads": a["pads"], "outPads": a.get("output_padding")}
@@ -198,7 +204,9 @@ def _pool(kind: int, net: Net, x: Value, count_include_pad: int = 0, **a: Any) -
         fields = {"kernelX": width, "kernelY": height, "strideX": across, "strideY": down}
         fields |= {"pads": a["pads"], "ceilModel": False, "countType": byte(2 - count_include_pad)}
     label = f"{'Global' * (not a)}{('Max', 'Average')[kind]}Pool"
-    return net.op("Pooling", table("Pool", type=byte(kind), **fields), x, layout=NC4HW4, label=label)
+    return net.op(
+        "Pooling", table("Pool", type=byte(kind), **fields), x, layout=NC4HW4, label=label
+    )
 
 
 def _resize(
@@ -270,7 +278,9 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("AveragePool", "GlobalAveragePool"), partial(_pool, 1)),
     "Not": lambda net, x: _binary("Equal", net, x, np.array(0)),
     "Mod": lambda net, a, b, fmod: _binary("Fmod" if fmod else "FloorMod", net, a, b),
-    "Gelu": lambda net, x, approximate: _unary("GeluErf" if approximate == "none" else "GeluTanh", net, x),
+    "Gelu": lambda net, x, approximate: _unary(
+        "GeluErf" if approximate == "none" else "GeluTanh", net, x
+    ),
     "Clip": _clip,
     "Softplus": _softplus,
     "Elu": lambda net, x, alpha: net.op("ELU", table("ELU", alpha=alpha), x, layout=None),
@@ -286,14 +296,21 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "Dense": _dense,
     "MatMul": _matmul,
     "Resize": _resize,
-    "LRN": lambda net, x, size, **a: net.op("LRN", table("LRN", localSize=size, **a), x, layout=NC4HW4),
+    "LRN": lambda net, x, size, **a: net.op(
+        "LRN", table("LRN", localSize=size, **a), x, layout=NC4HW4
+    ),
     "Softmax": lambda net, x, axis: net.op("Softmax", table("Axis", axis=axis), x, layout=None),
     "Identity": lambda net, x: net.op("Identity", None, x, layout=None),
     "Reshape": _reshape,
-    "Transpose": lambda net, x, perm: net.op("Permute", table("Permute", dims=perm), x, layout=None),
+    "Transpose": lambda net, x, perm: net.op(
+        "Permute", table("Permute", dims=perm), x, layout=None
+    ),
     "Tile": lambda net, x, repeats: net.op("Tile", None, x, layout=None, rest=[repeats]),
     "DepthToSpace": lambda net, x, blocksize, mode: net.op(
-        "DepthToSpace", table("DepthSpaceParam", blockSize=blocksize, mode=byte(mode == "CRD")), x, layout=None
+        "DepthToSpace",
+        table("DepthSpaceParam", blockSize=blocksize, mode=byte(mode == "CRD")),
+        x,
+        layout=None,
     ),
     "Pad": _pad,
     "Slice": _slice,

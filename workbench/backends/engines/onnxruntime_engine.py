@@ -42,7 +42,9 @@ _REFUSAL = re.compile(
 
 @cache
 def _modules() -> tuple[Any, Any]:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or each run would be reported to its maker
+    os.environ.setdefault(
+        "ORT_DISABLE_TELEMETRY", "1"
+    )  # or each run would be reported to its maker
     return installed("onnxruntime", "onnxruntime"), installed("onnx", "onnxruntime")
 
 
@@ -82,7 +84,9 @@ def _model(network: Network, names: Sequence[str]) -> bytes:
     outputs = [helper.make_empty_tensor_value_info(name) for name in names]
     graph = helper.make_graph(nodes, "layer", fed, outputs, constants)
     opsets = [helper.make_opsetid("", _OPSET)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION).SerializeToString()
+    return helper.make_model(
+        graph, opset_imports=opsets, ir_version=_IR_VERSION
+    ).SerializeToString()
 
 
 def _as_array(value: Any) -> Array:
@@ -109,7 +113,9 @@ class OnnxRuntime(Translated):
         runtime = _modules()[0]
         if self.provider not in (providers := runtime.get_available_providers()):
             raise Unsupported(f"onnxruntime has no {self.provider!r} here: it has {providers}")
-        return f"onnxruntime {runtime.__version__}, {self.provider}, optimization {self.optimization}"
+        return (
+            f"onnxruntime {runtime.__version__}, {self.provider}, optimization {self.optimization}"
+        )
 
     def widest_pack(self) -> int:
         return _block() if (self.provider, self.optimization) == (_CPU, "all") else 1
@@ -174,7 +180,9 @@ class OnnxRuntime(Translated):
         self.device_name()
         self.require_known(options)
         if options.declared.format not in (FLOAT32, FLOAT16) or options.declared.is_quantized:
-            raise Unsupported("it runs a model in fp32 or fp16s, and in int8 where the file says so")
+            raise Unsupported(
+                "it runs a model in fp32 or fp16s, and in int8 where the file says so"
+            )
         if options.pack not in (1, self.widest_pack()):
             raise Unsupported(f"it packs a model by {self.widest_pack()} or not at all")
         onnx = _modules()[1]

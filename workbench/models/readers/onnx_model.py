@@ -1,5 +1,6 @@
 """An ONNX model as a graph."""
 
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -60,6 +61,12 @@ class OnnxModel(Graph):
 
     def batched(self, shape: Shape) -> Shape:
         return shape if len(shape) > 3 else (*shape, 1, 1, 1)[:4]
+
+    def text(self, keep: Collection[str]) -> str:
+        return json.dumps(sorted(keep))
+
+    def weight_bytes(self) -> bytes:
+        return _with_initializers(self.proto).SerializeToString()
 
     def destinations(self, path: Path) -> dict[Path, Callable[[Path], object]]:
         def is_this_network(old: Path) -> bool:

@@ -77,8 +77,9 @@ def rotation(n: Network, x: Array, cosines: Array, sines: Array, interleaved: in
     """The two members of each pair lie along `axis`. A half-width cache serves both."""
     _, heads, rows, features = x.shape
     axis, split = (3, (features // 2, -1)) if interleaved else (2, (-1, features // 2))
-    pairs, cosines, sines = x.reshape(heads, rows, *split), *(
-        cache.reshape(1, rows, *split) for cache in (cosines, sines)
+    pairs, cosines, sines = (
+        x.reshape(heads, rows, *split),
+        *(cache.reshape(1, rows, *split) for cache in (cosines, sines)),
     )
     first, second = n.Split(pairs, (1, 1), axis=axis, outputs=2)
     turned = n.Concat(n.Neg(second), first, axis=axis)

@@ -27,7 +27,9 @@ def _padding(n: Network, p: Params, x: Array, per_channel_pad_data: Any = None) 
     if per_channel_pad_data is None:
         return y
     inside = np.pad(np.ones((1, *x.shape), bool), widths)
-    return n.Where(inside, y, channels(per_channel_pad_data, inside.ndim))
+    return n.Where(
+        inside, y, np.broadcast_to(channels(per_channel_pad_data, inside.ndim), inside.shape)
+    )
 
 
 def _tile(n: Network, p: Params, x: Array) -> Value:

@@ -15,7 +15,19 @@ from workbench.layers.record import Params
 from workbench.numerics.arrays import Array
 
 # In the order of Reduction's operation.
-_REDUCTIONS = ("Sum", "L1", "SumSquare", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp")
+_REDUCTIONS = (
+    "Sum",
+    "L1",
+    "SumSquare",
+    "Mean",
+    "Max",
+    "Min",
+    "Prod",
+    "L1",
+    "L2",
+    "LogSum",
+    "LogSumExp",
+)
 
 
 def _inner_product(n: Network, p: Params, x: Array, weight_data: Array, **w: Array) -> Value:
@@ -24,7 +36,9 @@ def _inner_product(n: Network, p: Params, x: Array, weight_data: Array, **w: Arr
         return activated(n, n.Dense(rows, weight_data, bias), p)
     scale = w["bottom_blob_int8_scales"]
     sums = n.MatMulInteger(rows if x.dtype == np.int8 else to_int8(n, rows, scale), weight_data.T)
-    return activated(n, dequantized(n, sums, inverse(scale * w["weight_data_int8_scales"]), bias), p)
+    return activated(
+        n, dequantized(n, sums, inverse(scale * w["weight_data_int8_scales"]), bias), p
+    )
 
 
 def _in_int8(n: Network, x: Value, scales: Array | None, axes: Any) -> tuple[Value, Value]:

@@ -64,7 +64,9 @@ def _deconvolution(
     extra = p.output_pad_bottom, p.output_pad_right
     if all(more < w.stride for more, w in zip(extra, windows, strict=True)):
         geometry = _geometry(windows) | {"output_padding": extra}
-        return activated(n, n.ConvTranspose(x[None], weights, bias_data, group=group, **geometry), p)
+        return activated(
+            n, n.ConvTranspose(x[None], weights, bias_data, group=group, **geometry), p
+        )
     # Other engines add less than a stride. Zeros at the input's end give as much as is wanted.
     zeros = [-(-more // w.stride) for more, w in zip(extra, windows, strict=True)]
     cuts = zip(windows, zeros, extra, strict=True)
@@ -76,7 +78,10 @@ def _deconvolution(
 def _pooled(n: Network, x: Value, windows: Sequence[Window], kind: int, counts: bool) -> Value:
     """If the mean `counts` the padding, engines agree only where that is alike on both sides."""
     windows = [  # less what no window reaches
-        replace(w, after=min(w.after, max(0, (w.outputs - 1) * w.stride + w.kernel - w.before - w.length)))
+        replace(
+            w,
+            after=min(w.after, max(0, (w.outputs - 1) * w.stride + w.kernel - w.before - w.length)),
+        )
         if not (kind and counts)
         else w
         for w in windows
