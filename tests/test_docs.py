@@ -59,4 +59,4 @@ def test_the_layer_table_follows_the_records():
     lines = (ROOT / "docs" / "layers.md").read_text("utf-8").splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")][1:]
     wanted = [(name, built_in(each), parameters(each)) for name, each in sorted(records().items())]
-    assert [(row[0], row[1], row[4]) for row in rows] == wanted, "run python docs/make_layers.py"
+    assert [(row[0], row[1], row[-1]) for row in rows] == wanted, "run python docs/make_layers.py"

@@ -154,11 +154,14 @@ def test_the_audit_finds_faults_unprompted(tmp_path, capsys):
     assert main([*arguments, "--layer", "ReLU"]) == 0
 
 
-PAGE = (Path(__file__).parents[2] / "docs" / "ncnn.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "engines.md").read_text("utf-8")
+FAULTS = PAGE.split("## Faults in ncnn")[1].split("\n## ")[0]
 
 
 @pinned
-@pytest.mark.parametrize("line", re.findall("```replay\n(.*)", PAGE), ids=lambda line: line[18:50])
+@pytest.mark.parametrize(
+    "line", re.findall("```replay\n(.*)", FAULTS), ids=lambda line: line[18:50]
+)
 def test_each_listed_fault_replays(line):
     report = eval(line, {"wb": wb, "np": np})
     if report.verdict == "skip" and "vulkan" in line:

@@ -90,6 +90,13 @@ def a_larger_tile_than_the_declared_one_is_named():
     assert wb.judge(case, y, precision=wb.Precision(algorithm="F(4,3)")).verdict == "warn"
 
 
+@calibrates("STRASSEN_GROWTH")
+def strassens_product_may_not_lose_a_hundred_thousandth_of_its_outputs_size():
+    (y,) = wb.run(PRODUCT, "reference", precision="fp64")
+    y = y + 1.2e-4 * RANDOM_SIGNS[: y.size].reshape(y.shape)
+    assert wb.judge(PRODUCT, y, precision=wb.Precision(algorithm="Strassen")).verdict != "pass"
+
+
 @calibrates("UNSEEN_ROUNDINGS")
 def ones_own_reference_has_a_budget_of_a_few_dozen_ulps():
     case = wb.case("Mine", np.linspace(1, 2, 64), reference=np.sqrt)

@@ -80,7 +80,7 @@ def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
         "--backend", choices=NAMED, default="reference", help="default: reference, which emulates"
     )
     parser.add_argument(
-        "--pack", type=int, choices=PACKS, help="default: 1, or ncnn's widest on ncnn"
+        "--pack", type=int, choices=PACKS, help="default: 1, or an engine's widest"
     )
     add_html(parser)
     return parser

@@ -22,7 +22,10 @@ STORED_TOTALS = 8.0
 FAST = 2.0**-11
 # How much a Winograd tile amplifies one rounding. A proven bound would admit any output, so these
 # are the largest seen, on a lone corner tap and 160,000 outputs, plus a third.
-WINOGRAD_GROWTH = {"F(2,3)": 12.0, "F(4,3)": 280.0, "F(6,3)": 690.0}
+WINOGRAD_GROWTH = {"F(2,3)": 12.0, "F(4,3)": 280.0, "F(6,3)": 690.0, "Winograd8": 142_000.0}
+# The same for Strassen's product, on the longest row and column and the root of their length. MNN's,
+# of up to 2,048 terms, reaches 0.32.
+STRASSEN_GROWTH = 1.0
 # Roundings assumed for each output of a reference that we cannot see into, on top of its sum.
 UNSEEN_ROUNDINGS = 4.0
 

@@ -14,7 +14,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "intermediates": (None, *FORMATS),
     "rounding": (None, *ROUNDINGS),
     "functions": ("exact", "fast"),
-    "algorithm": ("direct", *WINOGRAD),
+    "algorithm": ("direct", *WINOGRAD, "Winograd8", "Strassen"),  # the last two are never guessed
     "packed_only": (False, True),
 }
 

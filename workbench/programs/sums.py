@@ -47,9 +47,12 @@ def summed(
         error = Error(np.maximum(error.variance, known**2), np.maximum(error.bound, known))
     if not (is_products and node.op.integer):
         error = error + _own(node, whole, finite, sizes, squares, model)
-        transforms = is_products and node.op.dilations and model.precision.algorithm != "direct"
-        if transforms and model.level is not Level.EXACT_SUMS:
-            error = error + _winograd(node, whole, xs, model)
+        algorithm = model.precision.algorithm
+        if is_products and algorithm != "direct" and model.level is not Level.EXACT_SUMS:
+            if algorithm == "Strassen":
+                error = error + _strassen(node, xs, model)
+            elif node.op.dilations:
+                error = error + _winograd(node, whole, xs, model)
         error = model.staged(whole, error)
     if has_infinity:
         error = error.unless(np.isinf(y) & (error.bound < np.inf))
@@ -171,6 +174,18 @@ def _winograd(node: Node, y: Array, xs: Sequence[Array], model: Model) -> Error:
     peak = np.maximum(scale, x.max(-1 - rank, keepdims=True)[tuple(map(slice, y.shape))])
     fits = model.is_usual | (peak * _TRANSFORM_RANGE < min(stores.largest, sums.largest))
     return Error(variance, np.where(fits, bound, np.nan))
+
+
+def _strassen(node: Node, xs: Sequence[Array], model: Model) -> Error:
+    """Blocks are added before they are multiplied, so any row and column may reach any element."""
+    a, b = (np.nan_to_num(x * x, nan=np.inf, posinf=np.inf) for x in xs[:2])
+    row, column = (
+        value_of(node, pair).max() for pair in ([a, np.ones(b.shape)], [np.ones(a.shape), b])
+    )
+    roundoff = max(model.intermediates.roundoff, model.accumulator.roundoff)
+    scale = np.sqrt(row * column * math.prod(term_shape(node)))
+    bound = np.full(node.shape, calibration.STRASSEN_GROWTH * roundoff * scale)
+    return Error((bound / calibration.SIGMAS) ** 2, np.where(bound < np.inf, bound, np.nan))
 
 
 def multiplied(node: Node, y: Array, x: Array, error: Error, model: Model) -> Error:

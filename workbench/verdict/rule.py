@@ -90,7 +90,7 @@ def weaker_than(declared: Precision, oracle: Oracle) -> Iterator[Arithmetic]:
                 yield Arithmetic(
                     stored, f"{format.name} {what}", partial(marks.is_stored_as, stored)
                 )
-    if any(op.dilations for op in products):
+    if any(op.dilations for op in products) and declared.algorithm in ("direct", *WINOGRAD):
         for tile in WINOGRAD[("direct", *WINOGRAD).index(declared.algorithm) :]:
             mark = partial(marks.has_tiles, int(tile[2]))
             yield Arithmetic(replace(declared, algorithm=tile), f"Winograd {tile}", mark)

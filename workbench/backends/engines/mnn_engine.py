@@ -1,5 +1,6 @@
 """Real MNN, from its Python wheel, on the CPU. A case runs as a small .mnn model."""
 
+import math
 import time
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
@@ -17,15 +18,20 @@ from workbench.backends.engines.network import Fed, Network
 from workbench.backends.engines.translated import Translated, installed
 from workbench.backends.process.worker import running
 from workbench.errors import Crashed, Unsupported
+from workbench.layers.record import Params
 from workbench.numerics.arrays import Array, Shape
 from workbench.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format
-from workbench.numerics.precision import WINOGRAD, Precision
+from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.testcases.case import Case
 
 PACK = 4
 MODES = {"normal": 0, "high": 1, "low": 2}
 _LOW_BF16 = 3
+_WINOGRAD_MEMORY_LEVEL = 3  # a hint, which at 0 turns Winograd off
+_TILE = 8  # the largest
+_STEPS = ("stride_w", "stride_h", "dilation_w", "dilation_h")
+_STRASSEN_FROM = 48  # below this length of any side, its estimates never find a gain
 
 
 @cache
@@ -53,13 +59,19 @@ def _read(variable: Any) -> Array:
     return np.array(variable.read())
 
 
-def _module(
-    path: Any, inputs: Sequence[str], outputs: Sequence[str], mode: int, threads: int
-) -> Any:
-    nn = wheel().nn
-    # The loader's own thread_num has no effect.
-    runtime = nn.create_runtime_manager(({"backend": 0, "precision": mode, "numThread": threads},))
-    return nn.load_module_from_file(str(path), list(inputs), list(outputs), runtime_manager=runtime)
+def _runtime(mode: int, threads: int = 1, winograd: bool = True) -> Any:
+    """The loader's own thread_num has no effect."""
+    settings = {"backend": 0, "precision": mode, "numThread": threads}
+    runtime = wheel().nn.create_runtime_manager((settings,))
+    if not winograd:
+        runtime.set_hint(_WINOGRAD_MEMORY_LEVEL, 0)
+    return runtime
+
+
+def _module(path: Any, inputs: Sequence[str], outputs: Sequence[str], runtime: Any) -> Any:
+    return wheel().nn.load_module_from_file(
+        str(path), list(inputs), list(outputs), runtime_manager=runtime
+    )
 
 
 def _forward(module: Any, inputs: Sequence[Any]) -> tuple[Array, ...]:
@@ -69,17 +81,17 @@ def _forward(module: Any, inputs: Sequence[Any]) -> tuple[Array, ...]:
     return tuple(map(_read, outputs))
 
 
-def _loaded(network: Network, names: Sequence[str], pack: int, mode: int, threads: int) -> Any:
+def _loaded(network: Network, names: Sequence[str], pack: int, runtime: Any) -> Any:
     net, inputs, outputs = built(network, names, pack > 1)
     with TemporaryDirectory(prefix="workbench-") as folder:
         path = Path(folder, "layer.mnn")
         path.write_bytes(encoded(installed("flatbuffers", "mnn"), as_table(net, outputs)))
-        return _module(path, inputs, outputs, mode, threads), net
+        return _module(path, inputs, outputs, runtime), net
 
 
 def ends_of(path: Path, outputs: Sequence[str]) -> tuple[dict[str, tuple[Shape, str]], list[str]]:
     """The shape and type of each of a model's inputs, and the names of its outputs."""
-    info, expr = _module(path, (), outputs, MODES["normal"], 1).get_info(), wheel().expr
+    info, expr = _module(path, (), outputs, _runtime(MODES["normal"])).get_info(), wheel().expr
     types = {expr.float: "float32", expr.int: "int32"}
     inputs = dict(zip(info["inputNames"], info["inputs"], strict=True))
     if any(x.dtype not in types for x in inputs.values()):
@@ -94,7 +106,7 @@ def _storage(mode: int) -> Format:
     """What this build stores in a precision mode on this processor, found by running a ReLU."""
     x = np.full((1, 16, 2, 2), 1 + 2.0**-10 + 2.0**-20, "float32")
     network = Network("mnn", OPERATORS, {}, "float32", ())
-    module, _ = _loaded(network, [network.Relu(x.view(Fed))], PACK, mode, 1)
+    module, _ = _loaded(network, [network.Relu(x.view(Fed))], PACK, _runtime(mode))
     kept = _forward(module, [_variable(x)])[0].flat[0]
     return FLOAT32 if kept == x.flat[0] else FLOAT16 if kept > 1 else BFLOAT16
 
@@ -103,8 +115,9 @@ def _storage(mode: int) -> Format:
 class Mnn(Translated):
     name: str = "mnn"
     mode: str = "normal"  # for fp32
+    winograd: bool = True
     loads: ClassVar[str | None] = ".mnn"
-    switches: ClassVar[tuple[str, ...]] = ("mode",)
+    switches: ClassVar[tuple[str, ...]] = ("mode", "winograd")
     choices: ClassVar[dict[str, Any]] = {"mode": MODES}
 
     def operators(self) -> Container[str]:
@@ -117,14 +130,24 @@ class Mnn(Translated):
         return PACK
 
     def declares(self, case: Case, precision: Precision) -> Precision:
-        """Any square kernel may get a Winograd transform of up to 8 points, as F(6,3) is."""
+        """MNN chooses an algorithm by its estimates of cost, so this is the noisiest that it may."""
         precision, p = super().declares(case, precision), case.params
-        if case.layer not in ("Convolution", "ConvolutionDepthWise"):
+        if case.layer in ("InnerProduct", "MultiHeadAttention", "Convolution1D"):
+            p = Params({**p, "kernel_h": 1, "kernel_w": p.get("kernel_w", 1)})
+        elif case.layer not in ("Convolution", "ConvolutionDepthWise"):
             return precision
-        steps = {p.stride_w, p.stride_h, p.dilation_w, p.dilation_h}
-        is_dense = not 1 < p.get("group", 1) == p.num_output == len(case.inputs[0])
-        has_tiles = is_dense and steps == {1} and 1 < p.kernel_w == p.kernel_h < 8
-        return replace(precision, algorithm=WINOGRAD[-1]) if has_tiles else precision
+        if 1 < p.get("group", 1) == len(case.inputs[0]) == p.num_output:
+            return precision
+        channels, *plane = case.output_shapes[0]
+        if p.kernel_w == p.kernel_h == 1:
+            is_large = min(channels, math.prod(plane), len(case.inputs[0])) >= _STRASSEN_FROM
+            return replace(precision, algorithm="Strassen") if is_large else precision
+        is_square = p.kernel_w == p.kernel_h < _TILE
+        if not (self.winograd and is_square and all(p[step] == 1 for step in _STEPS)):
+            return precision
+        fills_a_tile = math.prod(plane) >= (_TILE + 1 - p.kernel_w) ** 2
+        is_largest = fills_a_tile and precision.format == FLOAT32
+        return replace(precision, algorithm="Winograd8" if is_largest else "F(6,3)")
 
     def _mode(self, options: Options) -> int:
         """The precision mode that does what the options ask."""
@@ -159,16 +182,16 @@ class Mnn(Translated):
     def run(self, job: Job, network: Network, names: Sequence[str], ran: Ran) -> Result:
         options, mode = job.options, self._mode(job.options)
         if (
-            (job.case.layer == "Cast"
-            and job.case.params.type_from > 1)
-            or job.case.dtype == "float16"
-        ):
+            job.case.layer == "Cast" and job.case.params.type_from > 1
+        ) or job.case.dtype == "float16":
             raise Unsupported(
                 "MNN's precision mode decides a tensor's format, and its type does not"
             )
         if job.case.dtype not in ("float32", "int32", "bool"):
             raise Unsupported(f"MNN's wheel takes no {job.case.dtype} inputs")
-        module, net = _loaded(network, names, options.pack, mode, options.threads)
+        module, net = _loaded(
+            network, names, options.pack, _runtime(mode, options.threads, self.winograd)
+        )
         feeds = [_variable(x) for x in network.feeds.values()]
         start = time.perf_counter()
         with running(self.timeout):
@@ -189,10 +212,8 @@ class Mnn(Translated):
         self.require_known(options)
         if options.declared.is_quantized or options.pack != PACK:
             raise Unsupported("a model's own file says what is packed, and what is in int8")
-        module, expr = (
-            _module(weights, (), names, self._mode(options), options.threads),
-            wheel().expr,
-        )
+        runtime = _runtime(self._mode(options), options.threads, self.winograd)
+        module, expr = _module(weights, (), names, runtime), wheel().expr
         info, results = module.get_info(), []
         layouts = dict(
             zip(info["inputNames"], (x.data_format for x in info["inputs"]), strict=True)

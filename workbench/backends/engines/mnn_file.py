@@ -57,13 +57,13 @@ _TABLES = {
 }
 OP_TYPES = {
     "BinaryOp": 7, "Cast": 9, "Concat": 10, "Const": 11, "Convolution": 12,
-    "ConvolutionDepthwise": 13, "Deconvolution": 17, "DeconvolutionDepthwise": 18,
-    "Eltwise": 22, "ELU": 23, "Input": 34, "Interp": 35, "LRN": 37, "MatMul": 39,
-    "Padding": 45, "Permute": 46, "Pooling": 47, "PReLU": 49, "Reduction": 68, "ReLU": 69,
-    "ReLU6": 70, "Reshape": 73, "Scale": 77, "Slice": 83, "Softmax": 85, "StridedSlice": 91,
-    "Tile": 98, "UnaryOp": 101, "DepthToSpace": 109, "Convolution3D": 113,
-    "ConvertTensor": 129, "Select": 257, "Identity": 262, "LayerNorm": 603,
-}
+    "ConvolutionDepthwise": 13, "Deconvolution": 17, "DeconvolutionDepthwise": 18, "Eltwise": 22,
+    "ELU": 23, "Input": 34, "Interp": 35, "LRN": 37, "MatMul": 39, "Padding": 45, "Permute": 46,
+    "Pooling": 47, "PReLU": 49, "Reduction": 68, "ReLU": 69, "ReLU6": 70, "Reshape": 73,
+    "Scale": 77, "Slice": 83, "Softmax": 85, "StridedSlice": 91, "Tile": 98, "UnaryOp": 101,
+    "DepthToSpace": 109, "Convolution3D": 113, "ConvertTensor": 129, "Select": 257, "Identity": 262,
+    "LayerNorm": 603,
+}  # fmt: skip
 byte = np.uint8  # most enumerations are one
 
 

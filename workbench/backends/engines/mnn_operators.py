@@ -15,18 +15,17 @@ from workbench.numerics.arrays import Array
 NCHW, NC4HW4 = byte(0), byte(2)
 _FROM_ONNX = byte(3)
 _TYPES = {"float32": 1, "int32": 3, "bool": 3, "int8": 6}
-_UNARY = {
-    name: code
-    for code, name in enumerate(
-        ["Abs", "Neg", "Floor", "Ceil", "Square", "Sqrt", "Rsqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Reciprocal", "Log1p", "Bnll", "Acosh", "Sinh", "Asinh", "Atanh", "Sign", "RoundAway", "Cosh", "Erf", "Erfc", "Erfinv", "Expm1", "Sigmoid", "Tanh", "HardSwish", "GeluTanh", "GeluErf", "Silu"]
-    )
-}
+_IN_ORDER = (
+    "Abs Neg Floor Ceil Square Sqrt Rsqrt Exp Log Sin Cos Tan Asin Acos Atan Reciprocal Log1p Bnll"
+    " Acosh Sinh Asinh Atanh Sign RoundAway Cosh Erf Erfc Erfinv Expm1 Sigmoid Tanh HardSwish"
+    " GeluTanh GeluErf Silu"
+)
+_UNARY = {name: code for code, name in enumerate(_IN_ORDER.split())}
 _BINARY = {
-    "Add": 0, "Sub": 1, "Mul": 2, "Pow": 6, "Div": 7, "Min": 8, "Max": 9, "Greater": 10,
-    "Less": 12, "FloorDiv": 13, "IntFloorDiv": 13, "Equal": 15, "LessOrEqual": 16,
-    "FloorMod": 17, "Fmod": 19, "Atan2": 20, "Or": 21, "NotEqual": 22, "And": 23, "Xor": 26,
-    "LeftShift": 27, "RightShift": 28,
-}
+    "Add": 0, "Sub": 1, "Mul": 2, "Pow": 6, "Div": 7, "Min": 8, "Max": 9, "Greater": 10, "Less": 12,
+    "FloorDiv": 13, "IntFloorDiv": 13, "Equal": 15, "LessOrEqual": 16, "FloorMod": 17, "Fmod": 19,
+    "Atan2": 20, "Or": 21, "NotEqual": 22, "And": 23, "Xor": 26, "LeftShift": 27, "RightShift": 28,
+}  # fmt: skip
 _REDUCTIONS = {"Sum": 0, "Mean": 3, "Max": 4, "Min": 5, "Prod": 6}
 
 

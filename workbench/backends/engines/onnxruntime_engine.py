@@ -61,7 +61,8 @@ def _element(dtype: Any) -> int:
 
 def _model(network: Network, names: Sequence[str]) -> bytes:
     onnx = _modules()[1]
-    helper, nodes, constants = onnx.helper, [], []
+    helper, nodes = onnx.helper, []
+    constants: list[Any] = []
 
     def named(x: str | Array) -> str:
         if isinstance(x, str):
@@ -192,7 +193,7 @@ class OnnxRuntime(Translated):
             model = convert.convert_float_to_float16(
                 model,
                 min_positive_val=FLOAT16.smallest,
-                max_finite_val=np.inf,  # or it would hide a weight that does not fit
+                max_finite_val=FLOAT16.largest,
                 keep_io_types=True,
                 node_block_list=json.loads(graph),
             )

@@ -65,13 +65,13 @@ class Translated(Backend):
         types = [layout.dtype for layout in (*placement.inputs, *placement.outputs)]
         stored = placement.precision.format.name
         # int8 layers work in floats between their integers.
-        is_float = not FORMATS.keys().isdisjoint(types) or case.weights
+        has_floats = not FORMATS.keys().isdisjoint(types) or case.weights
         if stored != "float32" and not FORMATS.keys() >= {
             *types,
             *map(_kind, case.weights.values()),
         }:
             raise Unsupported(f"{self.name} keeps the floats of an int8 layer in fp32")
-        dtype = stored if is_float else types[0]
+        dtype = stored if has_floats else types[0]
         network = Network(self.name, self.operators(), COMPOSED, dtype, case.output_shapes)
         inputs = [x.astype(each).view(Fed) for x, each in zip(case.inputs, types, strict=False)]
         with np.errstate(all="ignore"):

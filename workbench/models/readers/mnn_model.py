@@ -17,7 +17,7 @@ _MAX_BYTES = 2**31  # a flatbuffer's own limit
 
 
 class Whole(Node):
-    def work(self, *_: Any) -> NoReturn:
+    def work(self, *_: Any, **__: Any) -> NoReturn:
         raise WorkbenchError(
             'its layers are not read, so it only runs whole: wb.run_model(model, inputs, "mnn").'
             " To trace or plan it, load the .onnx that it came from."

@@ -104,7 +104,7 @@ COMPOSED: dict[str, Callable[..., Value]] = {
     "Eltwise": lambda n, *xs, how: reduce(lambda a, b: n.add(how, a, b), xs),
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
-    "InstanceNormalization": lambda n, x, *w, epsilon: _group_norm(n, x, *w, x.shape[1], epsilon),
+    "InstanceNormalization": lambda n, x, g, b, epsilon: _group_norm(n, x, g, b, len(g), epsilon),
     "ReduceL1": lambda n, x, axes: n.ReduceSum(n.Abs(x), axes),
     "ReduceSumSquare": lambda n, x, axes: n.ReduceSum(n.Square(x), axes),
     "ReduceL2": lambda n, x, axes: n.Sqrt(n.ReduceSumSquare(x, axes)),

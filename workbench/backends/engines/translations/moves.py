@@ -1,6 +1,5 @@
 """Layers that only move data."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,8 +54,11 @@ def _reshape(n: Network, p: Params, x: Array) -> Value:
     return n.Reshape(x[None], (1, *n.output_shapes[0]))
 
 
-TRANSLATIONS: dict[str, Callable[..., Value]] = {
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "ExpandDims"), _reshape),
+TRANSLATIONS: dict[str, Any] = {
+    "Reshape": _reshape,
+    "Flatten": _reshape,
+    "Squeeze": _reshape,
+    "ExpandDims": _reshape,
     "Input": lambda n, p, x: n.Identity(x[None]),
     "Split": lambda n, p, x: tuple(n.Identity(x[None]) for _ in range(p.outputs)),
     "Noop": lambda n, p, *xs: tuple(n.Identity(x[None]) for x in xs[: p.outputs]),
