@@ -41,7 +41,7 @@ def measured(record, backend, pack):
         probe=False,
     )
     ran = {each.ran.precision for each in sweep if each.ran}
-    return listed(name for name in (*FLOAT_PRECISIONS, "int8") if name in ran)
+    return listed(name for name in (*FLOAT_PRECISIONS, "int8", "int32") if name in ran)
 
 
 if __name__ == "__main__":

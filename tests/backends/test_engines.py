@@ -328,3 +328,8 @@ def test_each_listed_fault_shows_with_the_engine_alone(engine, line, code):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "workbench" not in code and ("assert" in code or "SIGSEGV" in code)
     assert done.returncode == (-11 if "SIGSEGV" in code else 0), done.stderr
+
+
+def test_an_audits_neighbours_stay_small_though_their_inputs_broadcast():
+    case, rng = wb.case("Elemwise", (32, 1, 32, 1), (1, 32, 1, 1)), np.random.default_rng(0)
+    assert max(np.prod(varied(case, rng).output_shapes[0]) for _ in range(30)) < 50_000

@@ -1,5 +1,6 @@
 """Random neighbours of a case, for audits and property tests. The layer's record says which are valid."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -34,7 +35,9 @@ def varied(case: Case, rng: Generator) -> Case:
     for _ in range(_CHANGES):
         with suppress(WorkbenchError):
             other = case.replace(**_change(case, rng))
-            if sum(array.size for array in (*other.inputs, *other.weights.values())) < _LARGEST:
+            given = sum(array.size for array in (*other.inputs, *other.weights.values()))
+            # Small inputs can broadcast to gigabytes.
+            if max(given, *map(math.prod, other.output_shapes)) < _LARGEST:
                 case = other
     return case.replace(seed=int(rng.integers(100)))
 

@@ -20,7 +20,7 @@ from workbench.backends.process.worker import running
 from workbench.errors import Crashed, Unsupported
 from workbench.layers.record import Params
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format
+from workbench.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, Format
 from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.testcases.case import Case
@@ -44,7 +44,7 @@ def wheel() -> Any:
 
 
 def _variable(x: Array, layout: str = "NCHW") -> Any:
-    expr, is_float = wheel().expr, x.dtype.kind == "f"
+    expr, is_float = wheel().expr, x.dtype.name in FORMATS
     values = np.array(x, "float32" if is_float else "int32", order="C")
     return expr.const(
         values, list(x.shape), getattr(expr, layout), expr.float if is_float else expr.int
@@ -96,9 +96,8 @@ def ends_of(path: Path, outputs: Sequence[str]) -> tuple[dict[str, tuple[Shape, 
     inputs = dict(zip(info["inputNames"], info["inputs"], strict=True))
     if any(x.dtype not in types for x in inputs.values()):
         raise Unsupported("it is fed only float32 and int32 here")
-    return {name: (tuple(x.shape), types[x.dtype]) for name, x in inputs.items()}, info[
-        "outputNames"
-    ]
+    declared = {name: (tuple(x.shape), types[x.dtype]) for name, x in inputs.items()}
+    return declared, info["outputNames"]
 
 
 @cache
@@ -181,14 +180,9 @@ class Mnn(Translated):
 
     def run(self, job: Job, network: Network, names: Sequence[str], ran: Ran) -> Result:
         options, mode = job.options, self._mode(job.options)
-        if (
-            job.case.layer == "Cast" and job.case.params.type_from > 1
-        ) or job.case.dtype == "float16":
-            raise Unsupported(
-                "MNN's precision mode decides a tensor's format, and its type does not"
-            )
-        if job.case.dtype not in ("float32", "int32", "bool"):
-            raise Unsupported(f"MNN's wheel takes no {job.case.dtype} inputs")
+        for x in network.feeds.values():
+            if x.dtype.name not in ("float32", "int32", "bool", _storage(mode).name):
+                raise Unsupported(f"MNN's wheel takes no {x.dtype} inputs")
         module, net = _loaded(
             network, names, options.pack, _runtime(mode, options.threads, self.winograd)
         )

@@ -63,15 +63,11 @@ class Translated(Backend):
         if case.record.is_users or case.layer not in TRANSLATIONS:
             raise Unsupported(f"{self.name} has no layer {case.layer}")
         types = [layout.dtype for layout in (*placement.inputs, *placement.outputs)]
+        held = {*types, *(w.dtype.name for w in case.weights.values())}
         stored = placement.precision.format.name
-        # int8 layers work in floats between their integers.
-        has_floats = not FORMATS.keys().isdisjoint(types) or case.weights
-        if stored != "float32" and not FORMATS.keys() >= {
-            *types,
-            *map(_kind, case.weights.values()),
-        }:
+        if stored != "float32" and held - FORMATS.keys():
             raise Unsupported(f"{self.name} keeps the floats of an int8 layer in fp32")
-        dtype = stored if has_floats else types[0]
+        dtype = stored if held & FORMATS.keys() else types[0]
         network = Network(self.name, self.operators(), COMPOSED, dtype, case.output_shapes)
         inputs = [x.astype(each).view(Fed) for x, each in zip(case.inputs, types, strict=False)]
         with np.errstate(all="ignore"):
@@ -85,10 +81,6 @@ class Translated(Backend):
         changed = (name for name in self.switches if getattr(self, name) != getattr(usual, name))
         settings = "".join(f", {name}={literal(getattr(self, name))}" for name in changed)
         return f'wb.backend("{self.name}"{settings})' if settings else f'"{self.name}"'
-
-
-def _kind(weights: Array) -> str:
-    return weights.dtype.name
 
 
 def _as_the_layers(y: Array, shape: Shape, dtype: str) -> Array:
