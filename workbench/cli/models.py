@@ -79,9 +79,7 @@ def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
     parser.add_argument(
         "--backend", choices=NAMED, default="reference", help="default: reference, which emulates"
     )
-    parser.add_argument(
-        "--pack", type=int, choices=PACKS, help="default: 1, or an engine's widest"
-    )
+    parser.add_argument("--pack", type=int, choices=PACKS, help="default: 1, or an engine's widest")
     add_html(parser)
     return parser
 
