@@ -56,9 +56,12 @@ def summed(
             error = error + cut_sums(node, factors, model.precision)
         if is_products and node.op.has_factors and (scaled := model.precision.scaled_operands):
             error = error + operand_noise(node, scaled, finite)
-        transforms = is_products and node.op.dilations and model.precision.algorithm != "direct"
-        if transforms and model.level is not Level.EXACT_SUMS:
-            error = error + _winograd(node, whole, xs, model)
+        algorithm = model.precision.algorithm
+        if is_products and algorithm != "direct" and model.level is not Level.EXACT_SUMS:
+            if algorithm == "Strassen":
+                error = error + _strassen(node, xs, model)
+            elif node.op.dilations:
+                error = error + _winograd(node, whole, xs, model)
         error = model.staged(whole, error)
     if has_infinity:
         error = error.unless(np.isinf(y) & (error.bound < np.inf))
@@ -190,6 +193,18 @@ def _winograd(node: Node, y: Array, xs: Sequence[Array], model: Model) -> Error:
     peak = np.maximum(scale, x.max(-1 - rank, keepdims=True)[tuple(map(slice, y.shape))])
     fits = model.is_usual | (peak * _TRANSFORM_RANGE < min(stores.largest, sums.largest))
     return Error(variance, np.where(fits, bound, np.nan))
+
+
+def _strassen(node: Node, xs: Sequence[Array], model: Model) -> Error:
+    """Blocks are added before they are multiplied, so any row and column may reach any element."""
+    a, b = (np.nan_to_num(x * x, nan=np.inf, posinf=np.inf) for x in xs[:2])
+    row, column = (
+        value_of(node, pair).max() for pair in ([a, np.ones(b.shape)], [np.ones(a.shape), b])
+    )
+    roundoff = max(model.intermediates.roundoff, model.accumulator.roundoff)
+    scale = np.sqrt(row * column * math.prod(term_shape(node)))
+    bound = np.full(node.shape, calibration.STRASSEN_GROWTH * roundoff * scale)
+    return Error((bound / calibration.SIGMAS) ** 2, np.where(bound < np.inf, bound, np.nan))
 
 
 def multiplied(node: Node, y: Array, x: Array, error: Error, model: Model) -> Error:
