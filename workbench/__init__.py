@@ -5,6 +5,9 @@ import inspect
 from workbench.backends.builtin.sources import kernel_source
 from workbench.backends.choose import backend, devices
 from workbench.backends.devices.device_mat import DeviceMat
+from workbench.backends.user.c_kernel import c_kernel
+from workbench.backends.user.cuda_kernel import cuda_kernel
+from workbench.backends.user.glsl_kernel import glsl_kernel
 from workbench.backends.user.numba_kernel import numba_kernel
 from workbench.backends.user.opencl_kernel import opencl_kernel
 from workbench.entry import entry_point
@@ -47,15 +50,18 @@ __all__ = [
     "assert_layer",
     "assert_matches",
     "backend",
+    "c_kernel",
     "case",
     "case_from_param",
     "cases",
     "check",
     "compare",
     "convert_layout",
+    "cuda_kernel",
     "devices",
     "elemwise_modes",
     "explore",
+    "glsl_kernel",
     "gradient",
     "heatmap",
     "interrupted_sweep",

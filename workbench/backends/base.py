@@ -65,6 +65,8 @@ class Backend:
     built_in: ClassVar[bool] = False
     # The kernel works in buffers that we allocate, poison and guard.
     guarded: ClassVar[bool] = False
+    # A read just before a buffer is looked for too, which takes one more run.
+    guards_starts: ClassVar[bool] = False
     shares_heap: ClassVar[bool] = False  # a run can damage the heap, and so crash a later one
     # It came from a saved file, and only names what ran then.
     is_record: ClassVar[bool] = False

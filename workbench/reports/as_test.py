@@ -14,7 +14,7 @@ from workbench.backends.base import Backend
 from workbench.backends.process.pickling import pickled
 from workbench.backends.user.function import Function
 from workbench.backends.user.numba_kernel import NumbaKernel
-from workbench.backends.user.opencl_kernel import OpenCLKernel
+from workbench.backends.user.source_kernel import SourceKernel
 from workbench.errors import require
 from workbench.references.gradient import Gradient
 from workbench.reports.function_source import definition, outside_names
@@ -55,11 +55,11 @@ class _Writer:
         )
 
     def backend(self, backend: Backend) -> str:
-        if isinstance(backend, OpenCLKernel):
-            names = ("args", "weights", "global_size", "local_size", "build_options")
-            given = {"name": backend.entry} | {name: getattr(backend, name) for name in names}
+        if isinstance(backend, SourceKernel):
+            own = backend.code
+            first = self.text(own) if isinstance(own, str) else repr(str(own))
             made = (
-                f"wb.opencl_kernel({', '.join([self.text(backend.text), *self.keywords(given)])})"
+                f"wb.{backend.language}_kernel({', '.join([first, *self.keywords(backend.given)])})"
             )
         elif isinstance(backend, NumbaKernel):
             code = backend.function
@@ -71,7 +71,8 @@ class _Writer:
         else:
             return backend.source()
         settings = {"device": getattr(backend, "device", None), "timeout": backend.timeout}
-        settings["contiguous"] = getattr(backend, "contiguous", None) or None
+        if getattr(backend, "contiguous", None) != getattr(type(backend), "contiguous", None):
+            settings["contiguous"] = not backend.takes_views()
         return f"wb.backend({', '.join([made, *self.keywords(settings)])})"
 
     def keywords(self, given: Any) -> list[str]:

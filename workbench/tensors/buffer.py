@@ -25,27 +25,43 @@ class Fill:
     zero_lanes: bool  # padding lanes start as zero, as NC4HW4 promises, instead of poisoned
     flush: bool  # the buffer ends at the guard page, where there is one
     aligned: bool = True  # it starts where an allocator would put it, if that leaves a little slack
+    front: bool = False  # the buffer starts at the guard page instead
 
 
 # The first is NaN in every float format. Maxima ignore NaN, so the second is huge instead.
 NAN_FILL = Fill(0x7FF1, 0x7FE5, zero_lanes=False, flush=False)
 NUMBER_FILL = Fill(0x7001, 0x4248, zero_lanes=True, flush=True, aligned=False)
+FRONT_FILL = Fill(0x7001, 0x4248, zero_lanes=True, flush=False, front=True)
 PLAIN_FILL = Fill(0x7FF1, 0x7FE5, zero_lanes=True, flush=False)
 
 
 class Buffer:
-    """`data` is the tensor's memory. `whole` is its bytes with the guards, `start` of them before."""
+    """`data` is the tensor's memory. `whole` is its bytes with the guards, `start` of them before.
+
+    A kernel is `given` the bytes from `origin`, which is `lead` before the tensor, to its end.
+    """
+
+    texels: tuple[int, int] | None = None  # the width and height, if it goes as an image
 
     def __init__(
-        self, name: str, role: str, layout: Layout, fill: Fill, fenced: bool, values: Array | None
+        self,
+        name: str,
+        role: str,
+        layout: Layout,
+        fill: Fill,
+        fenced: bool,
+        values: Array | None,
+        lead: int = 0,
     ) -> None:
-        self.name, self.role, self.layout, self.start = name, role, layout, GUARD
+        self.name, self.role, self.layout = name, role, layout
+        self.origin = 0 if fenced and fill.front else GUARD
+        self.start = self.origin + lead
+        end = self.start + layout.nbytes
         after = 0 if fenced and fill.flush else GUARD
-        after += -layout.nbytes % _ALIGNMENT if fill.aligned else 0
-        length = GUARD + layout.nbytes + after
+        after += -end % (mmap.PAGESIZE if fill.front else _ALIGNMENT) if fill.aligned else 0
         allocate = _between_guard_pages if fenced else _aligned
-        self.whole = allocated(f"{name} on the host", lambda: allocate(length))
-        body = self.whole[GUARD : GUARD + layout.nbytes]
+        self.whole = allocated(f"{name} on the host", lambda: allocate(end + after))
+        self.given, body = self.whole[self.origin : end], self.whole[self.start : end]
         self.data = body.view(layout.dtype)
         _paint(self.whole, fill.outside)
         if role == "output":
@@ -63,20 +79,23 @@ class Buffer:
     def untouched(self) -> Array:
         """Which elements still hold the bits that they started with."""
         bits = f"u{self.data.itemsize}"
-        before = self._before[GUARD : GUARD + self.layout.nbytes].view(bits)
+        before = self._before[self.start : self.start + self.layout.nbytes].view(bits)
         return self.layout.read(self.data.view(bits) == before)
 
     def damage(self) -> str | None:
         """What the kernel wrote that it had no right to."""
-        end, itemsize = GUARD + self.layout.nbytes, self.data.itemsize
-        regions = [(end, len(self.whole), "past the end of"), (0, GUARD, "before the start of")]
+        end, itemsize = self.start + self.layout.nbytes, self.data.itemsize
+        regions = [
+            (end, len(self.whole), "past the end of"),
+            (0, self.start, "before the start of"),
+        ]
         if self.role in ("input", "weight"):
-            regions.append((GUARD, end, "into the read-only"))
+            regions.append((self.start, end, "into the read-only"))
         for first, last, where in regions:
             now, before = self.whole[first:last], self._before[first:last]
             if now.tobytes() != before.tobytes():
                 changed = now != before
-                elements = np.unique((np.flatnonzero(changed) + first - GUARD) // itemsize)
+                elements = np.unique((np.flatnonzero(changed) + first - self.start) // itemsize)
                 return (
                     f"{elements.size} element(s) were written {where} {self.name}, from index"
                     f" {elements[0]} to {elements[-1]}; the buffer has {self.data.size}."

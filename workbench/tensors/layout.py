@@ -29,6 +29,7 @@ class Layout:
     dtype: str = "float32"
     pack: int = 1
     strides: Shape | None = None
+    has_gaps: bool = True  # between channels, where they need aligning
 
     @property
     def channels(self) -> int:
@@ -52,7 +53,7 @@ class Layout:
     @cached_property
     def cstep(self) -> int:
         """The distance between blocks, in packs. As in ncnn, only rank 3 and up is aligned."""
-        if len(self.shape) < 3:
+        if len(self.shape) < 3 or not self.has_gaps:
             return self.size
         aligned = -(-self.size * self.elemsize // CHANNEL_ALIGNMENT) * CHANNEL_ALIGNMENT
         return aligned // self.elemsize

@@ -16,11 +16,13 @@ from workbench.testcases.function_case import FunctionCase
 from workbench.verdict.memory import Guarded, second_run, surely_unwritten
 from workbench.verdict.oclgrind import simulated
 from workbench.verdict.rules import rule_settings, shape_finding
+from workbench.verdict.sanitizer import sanitized
 from workbench.verdict.starvation import failed_allocations
 from workbench.verdict.trial import Trial
 from workbench.verdict.variants import Variants
 
 OWN_SIZES = "own sizes"  # a setting for `shrink`, which chooses the sizes itself
+_TOOLS = {"oclgrind": simulated, "compute-sanitizer": sanitized}  # they give the source line
 
 
 def run(case: Case, backend: Any = "numba", **options: Any) -> tuple[Array, ...]:
@@ -64,7 +66,7 @@ def check_settings(
     memory: str | None, rule: str | None, epsilon: float | None, probe: bool
 ) -> dict[str, Any]:
     """Those that are not the defaults."""
-    one_of("memory", memory, ("guards", "oclgrind", "oom", None))
+    one_of("memory", memory, ("guards", *_TOOLS, "oom", None))
     settings: dict[str, Any] = {} if memory == "guards" else {"memory": memory}
     if not one_of("probe", probe, (True, False)):
         settings["probe"] = False
@@ -117,7 +119,7 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
     # Under another harness's rule, the verdict is that harness's: values alone, from one run.
     memory = None if "rule" in settings else settings.get("memory", "guards")
     # First, because a bad access that the simulator only reports may kill a real run.
-    if memory == "oclgrind" and (seen := simulated(trial)):
+    if memory in _TOOLS and (seen := _TOOLS[memory](trial)):
         return Report(verdict="fail", findings=tuple(seen))
     if trial.case.reference:
         _ = trial.oracle.expected  # so that a mistake in it is not blamed on the kernel

@@ -9,7 +9,7 @@ from workbench.errors import Crashed
 from workbench.numerics.arrays import Array, error_of, index_text
 from workbench.programs.errors import Level
 from workbench.reports.report import Finding
-from workbench.tensors.buffer import NAN_FILL, NUMBER_FILL, Fill
+from workbench.tensors.buffer import FRONT_FILL, NAN_FILL, NUMBER_FILL, Fill
 from workbench.testcases.function_case import FunctionCase
 from workbench.verdict.trial import Trial
 
@@ -39,6 +39,13 @@ def second_run(trial: Trial, first: Result) -> Guarded:
         return Guarded(surely_unwritten(first), findings)
     unwritten = tuple(a & b for a, b in zip(first.untouched, second.untouched, strict=True))
     findings = [Finding("out_of_bounds", text) for text in first.damage or second.damage]
+    looks = trial.backend and trial.backend.guards_starts and not findings
+    if looks and _unless_bad_address(trial, FRONT_FILL) is None:
+        message = (
+            "the kernel hit a guard page placed right before its buffers. It reads before the"
+            " start of one: check the first iteration of each loop."
+        )
+        findings.append(Finding("out_of_bounds", message))
     if second.dirty_lanes:
         message = "padding lanes past the last channel are not zero. Mask them in the last block."
         findings.append(Finding("lane", message))

@@ -12,7 +12,7 @@ import numpy as np
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Launch, Run, dimensions
-from workbench.backends.devices.opencl_device import FIRST_LINE, Device, find_device
+from workbench.backends.devices.opencl_device import FIRST_LINE, OpenCLDevice, find_device
 from workbench.backends.process.worker import running
 from workbench.errors import Unsupported
 from workbench.tensors.buffer import Buffer
@@ -37,16 +37,16 @@ class OpenCL(Backend):
     def device_name(self) -> str:
         return find_device(self.device).name
 
-    def opened(self, job: Job) -> Device:
+    def opened(self, job: Job) -> OpenCLDevice:
         if job.options.threads != 1:
             raise Unsupported("an OpenCL device chooses its own threads")
         return find_device(self.device)
 
     def launch(
-        self, device: Device, launch: Launch, memory: Mapping[Buffer, Any], job: Job
+        self, device: OpenCLDevice, launch: Launch, memory: Mapping[Buffer, Any], job: Job
     ) -> float:
         source = program(launch, job, kernel_file(launch.kernel))
-        kernel = device.build(source)[launch.kernel.removeprefix("gpu/")]
+        kernel = device.program(source)[launch.kernel.removeprefix("gpu/")]
         with running(self.timeout):
             return device.enqueue(
                 kernel, launch_arguments(launch, memory), launch.work, launch.local

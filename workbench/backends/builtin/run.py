@@ -37,7 +37,10 @@ class Run:
     `target` lets it choose a tuned kernel. A user's kernel stands in for a plain one, so has none.
     """
 
-    def __init__(self, job: Job, in_place: bool = True, target: Target | None = None) -> None:
+    def __init__(
+        self, job: Job, in_place: bool = True, target: Target | None = None, fenced: bool = True
+    ) -> None:
+        self.fenced = fenced and in_worker()
         self.job, self.case, self.p, self.target = job, job.case, job.case.params, target
         self.buffers: list[Buffer] = []
         self.launches: list[Launch] = []
@@ -61,7 +64,7 @@ class Run:
         return self.outputs[0]
 
     def allocate(self, name: str, role: str, layout: Layout, values: Array | None = None) -> Buffer:
-        self.buffers.append(Buffer(name, role, layout, self.job.fill, in_worker(), values))
+        self.buffers.append(Buffer(name, role, layout, self.job.fill, self.fenced, values))
         return self.buffers[-1]
 
     def constant(self, name: str, values: Array, pack: int = 1, dtype: str | None = None) -> Buffer:

@@ -4,21 +4,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from workbench.backends.devices.opencl_device import find_device, pyopencl
+from workbench.backends.devices.opencl_device import CHANNEL_TYPES, find_device, pyopencl
 from workbench.errors import Unsupported, WorkbenchError, one_of, require
 from workbench.numerics.arrays import Array
 from workbench.tensors.ledger import allocated
 from workbench.tensors.mat import Header, Mat, layout_like
 
-_CHANNEL_TYPES = {
-    "float32": "FLOAT",
-    "float16": "HALF_FLOAT",
-    "bfloat16": "UNSIGNED_INT16",  # images have no such type, so they hold its bits
-    "int32": "SIGNED_INT32",
-    "int16": "SIGNED_INT16",
-    "int8": "SIGNED_INT8",
-    "uint8": "UNSIGNED_INT8",
-}
 _TEXEL = 4  # lanes
 
 
@@ -94,7 +85,7 @@ class DeviceMat(Header):
         )
         format = cl.ImageFormat(
             cl.channel_order.R if self.elempack == 1 else cl.channel_order.RGBA,
-            getattr(cl.channel_type, _CHANNEL_TYPES[self.layout.dtype]),
+            getattr(cl.channel_type, CHANNEL_TYPES[self.layout.dtype]),
         )
         try:
             return cl.create_image(self._device.context, cl.mem_flags.READ_WRITE, format, region)

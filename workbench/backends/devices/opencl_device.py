@@ -6,8 +6,8 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,23 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.base import Target
+from workbench.backends.devices import c_text, opencl_half
+from workbench.backends.devices.device import (
+    DID_NOT_BUILD,
+    Device,
+    Kernel,
+    Memory,
+    Source,
+    check_count,
+    saved,
+)
+from workbench.backends.devices.opencl_parameters import parameter
+from workbench.backends.devices.parameters import Local
 from workbench.backends.devices.pocl_header import with_short_header
 from workbench.backends.devices.work_sizes import misfit
 from workbench.errors import Crashed, Unsupported, memory_limit
 from workbench.interrupts import held
 from workbench.tensors.buffer import Buffer
-from workbench.tensors.ledger import allocated
 
 HOW_TO_GET_ONE = (
     "Install your GPU's driver, or PoCL for the CPU: `conda install -c conda-forge pocl-cpu`,"
@@ -32,6 +43,17 @@ _INSIDE_OUR_MACROS = re.compile(
     r"\n<kernel>:\d+:\d+: note: expanded from .*\n.*\n.*|\nnote: \(skipping .*| <Spelling=/[^>\n]*>"
 )
 _TRIAL = "__kernel void trial(__global int *y) { y[0] = 1; }"
+_HALF_TRIAL = "__kernel void trial(__global half *y) { half2 a = vload2(0, y); y[0] = a.x * a.y; }"
+_NO_ARGUMENTS = re.compile(r"(\b(?:__)?kernel\b[^;{]*?\bvoid\s+\w+\s*\(\s*)(?:void)?[ \t]*\)")
+CHANNEL_TYPES = {
+    "float32": "FLOAT",
+    "float16": "HALF_FLOAT",
+    "bfloat16": "UNSIGNED_INT16",  # images have no such type, so they hold its bits
+    "int32": "SIGNED_INT32",
+    "int16": "SIGNED_INT16",
+    "int8": "SIGNED_INT8",
+    "uint8": "UNSIGNED_INT8",
+}
 _DRIVER = ", driver "  # in an opened device's name, which must find that device again
 
 
@@ -86,7 +108,7 @@ def all_devices() -> dict[str, Any]:
 
 
 @cache
-def find_device(wanted: str | None) -> "Device":
+def find_device(wanted: str | None) -> "OpenCLDevice":
     """The first device whose name, with its platform's, contains `wanted`."""
     devices, part = all_devices(), (wanted or "").partition(_DRIVER)[0]
     if not devices:
@@ -98,11 +120,11 @@ def find_device(wanted: str | None) -> "Device":
 
 
 @cache
-def _opened(name: str) -> "Device":
+def _opened(name: str) -> "OpenCLDevice":
     """It first runs a kernel that cannot be wrong, so that no other is blamed for a broken driver."""
     try:
-        device = Device(name, all_devices()[name])
-        device.answers(device.build(_TRIAL)["trial"], 1)
+        device = OpenCLDevice(name, all_devices()[name])
+        device.answers(device.program(_TRIAL)["trial"], 1)
     except (Crashed, pyopencl().Error) as error:
         reason = f"{error.cause} {error.log}" if isinstance(error, Crashed) else error
         raise Unsupported(
@@ -123,8 +145,25 @@ def _renumbered(log: str, source: str) -> str:
     return _INSIDE_OUR_MACROS.sub("", re.sub(r"<kernel>:(\d+):", place, log))
 
 
-class Device:
+def chosen(kernels: Mapping[str, Any], entry: str | None) -> Any:
+    if entry not in kernels and (entry or len(kernels) != 1):
+        raise Crashed(
+            f"name={entry!r} must be one of the program's kernels: {', '.join(kernels) or 'none'}."
+        )
+    return kernels[entry or next(iter(kernels))]
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except pyopencl().MemoryError as error:
+        raise MemoryError(str(error)) from None
+
+
+class OpenCLDevice(Device):
     def __init__(self, name: str, device: Any) -> None:
+        super().__init__()
         cl = pyopencl()
         self.name, self.device = name + _DRIVER + device.driver_version, device
         self.context = cl.Context([device])
@@ -132,13 +171,13 @@ class Device:
             self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
         )
         # Such a device works in the host's memory, so the host's guard pages guard it.
-        self.shares_memory = bool(device.type & cl.device_type.CPU)
+        self.shares_memory = self.is_fenced = bool(device.type & cl.device_type.CPU)
         # The kernels that are tuned for a GPU need work-groups of 256.
         is_gpu = not self.shares_memory and device.max_work_group_size >= 256
         self.target: Target = "opencl-gpu" if is_gpu else "opencl-cpu"
-        self.build = lru_cache(maxsize=1024)(self._build)
+        self.program = lru_cache(maxsize=1024)(self._program)
 
-    def _build(self, source: str, options: Sequence[str] = ()) -> dict[str, Any]:
+    def _program(self, source: str, options: Sequence[str] = ()) -> dict[str, Any]:
         """The program's kernels, by name. pyopencl's own cache is left out: the drivers have theirs."""
         cl = pyopencl()
         if self.shares_memory and "PoCL 7." in self.device.platform.version:
@@ -151,39 +190,93 @@ class Device:
             except cl.Error as error:
                 log = program.get_build_info(self.device, cl.program_build_info.LOG).strip()
                 log = _renumbered(log, source) or str(error)
-                raise Crashed("The kernel did not build.", log) from None
+                raise Crashed(DID_NOT_BUILD, log) from None
         return {kernel.function_name: kernel for kernel in program.all_kernels()}
 
-    @contextmanager
-    def holding(self, buffers: Iterable[Buffer]) -> Iterator[dict[Buffer, Any]]:
-        """Device memory for each buffer. Afterwards the host has what the kernels left, guards too."""
-        cl, wholes, parts = pyopencl(), {}, {}
+    def build(self, source: Source) -> Kernel:
+        flags = ("-cl-kernel-arg-info", *source.flags)
+        files = saved(c_text.included(source.text, source.flags))
+        # The drivers' caches, and ours, must see that an included file has changed.
+        stamp = f"// {sum(files.values())}\n" if files else ""
+        text = self._buildable(stamp + FIRST_LINE + source.text, source.entry, flags)
+        kernel = chosen(self.program(text, flags), source.entry)
+
+        def ask(probe: str) -> list[int]:
+            return self.answers(self.program(probe, flags)["probe_of_type"], 3)
+
+        parameters = [parameter(pyopencl(), kernel, i, text, ask) for i in range(kernel.num_args)]
+        return Kernel(kernel.function_name, kernel, parameters, files)
+
+    def _buildable(self, text: str, entry: str | None, flags: tuple[str, ...]) -> str:
+        """The text as it is; or else with what this device needs to build it."""
+
+        def is_another_kernel(each: c_text.Definition) -> bool:
+            return each.name != entry and bool(re.search(r"\b(__)?kernel\b", each.head))
+
+        def crash(form: str, options: tuple[str, ...] = flags) -> Crashed | None:
+            try:
+                self.program(form, options)
+            except Crashed as error:
+                return error
+            return None
+
+        if not (failure := crash(text)):
+            return text
+        # With our first flag, NVIDIA cannot build a kernel of no arguments. So each is given one.
+        text, words = _NO_ARGUMENTS.sub(r"\1int unused)", text), " ".join([text, *flags])
+        forms = [text]
+        if "half" in failure.log and "cl_khr_fp16" not in self.device.extensions:
+            forms += [c_text.without(text, is_another_kernel)] if entry else []
+            if not crash(opencl_half.prelude(_HALF_TRIAL) + _HALF_TRIAL, ()):
+                forms = [opencl_half.prelude(words) + each for each in forms]
+            elif (failure := crash(forms[-1])) and "half" in failure.log:
+                raise Unsupported(f"{self.name} has no half, and its compiler cannot emulate it")
+        for form in forms:
+            if not (failure := crash(form)):
+                return form
+        assert failure is not None
+        raise failure
+
+    def allocate(self, buffer: Buffer, cleanup: ExitStack) -> Memory:
+        cl = pyopencl()
         flags = cl.mem_flags.USE_HOST_PTR if self.shares_memory else cl.mem_flags.COPY_HOST_PTR
+        cleanup.callback(self._finish)
+        with _memory_errors():
+            if buffer.texels:
+                image = self._image(buffer, flags)
+                return Memory(image, image)
+            whole = cl.Buffer(self.context, flags, hostbuf=self._host(buffer))
+            if self.shares_memory:
+                return Memory(whole, whole)
+            return Memory(whole.get_sub_region(buffer.origin, buffer.given.nbytes), whole)
 
-        def host(buffer: Buffer) -> Any:
-            body = buffer.whole[buffer.start :][: buffer.data.nbytes]
-            return body if self.shares_memory else buffer.whole
+    def read(self, buffer: Buffer, memory: Memory) -> None:
+        box = {"origin": (0, 0), "region": buffer.texels} if buffer.texels else {}
+        with _memory_errors():
+            pyopencl().enqueue_copy(self.queue, self._host(buffer), memory.whole, **box)
 
-        try:
-            for buffer in buffers:
-                whole = wholes[buffer] = allocated(
-                    f"{buffer.name} on the device",
-                    lambda buffer=buffer: cl.Buffer(self.context, flags, hostbuf=host(buffer)),  # type: ignore[misc]
-                )
-                parts[buffer] = (
-                    whole
-                    if self.shares_memory
-                    else whole.get_sub_region(buffer.start, buffer.data.nbytes)
-                )
-            yield parts
-            for buffer, whole in wholes.items():
-                cl.enqueue_copy(self.queue, host(buffer), whole, is_blocking=False)
+    def launch(self, kernel: Kernel, values: Sequence[Any], sizes: Mapping[str, Any]) -> float:
+        values = [pyopencl().LocalMemory(x.nbytes) if isinstance(x, Local) else x for x in values]
+        return self.enqueue(kernel.handle, values, sizes["global_size"], sizes["local_size"])
+
+    def _host(self, buffer: Buffer) -> Any:
+        return buffer.given if self.shares_memory or buffer.texels else buffer.whole
+
+    def _image(self, buffer: Buffer, flags: int) -> Any:
+        cl, dtype = pyopencl(), buffer.layout.dtype
+        if not self.device.image_support or dtype not in CHANNEL_TYPES:
+            raise Unsupported(f"{self.name} has no images of {dtype}")
+        most = (self.device.image2d_max_width, self.device.image2d_max_height)
+        if any(n > limit for n, limit in zip(buffer.texels or (), most, strict=True)):
+            raise Unsupported(f"an image of {buffer.texels} texels is over this device's {most}")
+        format = cl.ImageFormat(
+            cl.channel_order.RGBA, getattr(cl.channel_type, CHANNEL_TYPES[dtype])
+        )
+        return cl.create_image(self.context, flags, format, buffer.texels, hostbuf=buffer.given)
+
+    def _finish(self) -> None:
+        with suppress(pyopencl().Error):  # after a kernel's fault, it would hide the cause
             self.queue.finish()
-        except cl.MemoryError as error:
-            raise MemoryError(str(error)) from None
-        finally:
-            with suppress(cl.Error):  # after a kernel's fault, it would hide the cause
-                self.queue.finish()
 
     def answers(self, kernel: Any, count: int) -> list[int]:
         """The ints that one work-item writes to its only argument."""
@@ -196,11 +289,7 @@ class Device:
     def enqueue(self, kernel: Any, arguments: Sequence[Any], work: Any, local: Any) -> float:
         """Run a kernel to its end, and give the seconds that it took."""
         cl = pyopencl()
-        if len(arguments) != kernel.num_args:
-            raise Crashed(
-                f"{kernel.function_name} takes {kernel.num_args} arguments, but was given"
-                f" {len(arguments)}. args= says what to pass, as in args=lambda k: [k.x, k.y, k.x.size]."
-            )
+        check_count(kernel.function_name, kernel.num_args, len(arguments))
         info = cl.kernel_work_group_info
         wanted = max(
             kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.device),

@@ -60,6 +60,16 @@ def in_worker() -> bool:
     return _in_worker
 
 
+def watch(file: str) -> None:
+    """A process cannot load a library twice. So the worker is replaced once this file changes."""
+    _modified.setdefault(file, _saved_at(file))
+
+
+def retire() -> None:
+    """The worker is replaced before its next call."""
+    _modified[os.devnull] = -1
+
+
 @contextmanager
 def running(timeout: float) -> Iterator[None]:
     """Around a kernel, but not its build: the worker exits when the time is up, even without the GIL."""
@@ -136,7 +146,7 @@ class Worker:
             try:
                 self._pipe.send((task, sys.path, _folder()))
                 if not self._pipe.poll(timeout + _BUILD_SECONDS):
-                    raise _death(_LATE, True, timeout, self._printed())
+                    raise death(_LATE, True, timeout, self._printed())
                 outcome, error = self._pipe.recv()
             except (EOFError, ConnectionError):
                 with suppress(subprocess.TimeoutExpired):  # a kernel may only have closed the pipe
@@ -148,7 +158,7 @@ class Worker:
                 if was_used and process.returncode == -signal.SIGKILL:  # perhaps while it was idle
                     return self.call(task, timeout)
                 is_late = time.monotonic() - start >= timeout
-                raise _death(process.returncode, is_late, timeout, log) from None
+                raise death(process.returncode, is_late, timeout, log) from None
             except (
                 BaseException
             ):  # an interrupt or a hang: its answer must not go to the next caller
@@ -228,7 +238,7 @@ class Worker:
         return _ERROR_COUNT.sub("", text)
 
 
-def _death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
+def death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
     if is_late and status == _LATE:
         return Crashed(f"The kernel ran out of time: it was stopped after {timeout:g} s.", log)
     if status >= 0:
@@ -301,12 +311,12 @@ def follow_parent(parent: int) -> None:
     """End this process when its parent ends, however that happens."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt stops
 
-    def watch() -> None:
+    def wait() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _serve(task: bytes, path: list[str], folder: str) -> Any:

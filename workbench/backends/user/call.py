@@ -1,5 +1,6 @@
-"""What users' OpenCL and numba kernels share: how their launches and arguments are made."""
+"""What users' kernels share in every language: how their launches and arguments are made."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,13 +10,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from workbench.backends.base import Job
+from workbench.backends.base import Job, Ran, Result
 from workbench.backends.builtin.planning import launch_functions, plan
 from workbench.backends.builtin.run import Launch, Run, dimensions, scalar_record
+from workbench.backends.devices.parameters import Local
 from workbench.errors import Crashed, Unsupported, require, whole_number
-from workbench.numerics.arrays import Array
+from workbench.numerics.arrays import Array, Shape
 from workbench.tensors.buffer import Buffer
+from workbench.tensors.layout import Layout
+from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.placement import weight_formats
+from workbench.testcases.spec import contiguous_strides
+
+_TEXEL = 4  # lanes
 
 
 class Tensor:
@@ -27,22 +34,39 @@ class Tensor:
         self.c, self.d, self.h, self.w, self.size, self.cstep, self.pack, self.blocks = dimensions(
             layout
         )
+        self.numel = math.prod(self.shape)
+
+    def stride(self, axis: int | None = None) -> Any:
+        """In elements, outermost first. A step along a packed axis is one block."""
+        steps = (self.cstep, *contiguous_strides(self.shape[1:]))
+        strides = self.strides or tuple(step * self.pack for step in steps)
+        return strides if axis is None else strides[axis]
+
+    @property
+    def byte_strides(self) -> Shape:
+        return tuple(step * self.buffer.data.itemsize for step in self.stride())
 
 
 @dataclass(frozen=True)
-class Local:
-    """OpenCL local memory."""
+class Step:
+    """One launch of a user's kernel. What it leaves unsaid is the kernel's own setting."""
 
-    nbytes: int
+    name: str | None
+    arguments: list[Any]
+    settings: Mapping[str, Any]
 
 
 class Call:
-    """The record that `args`, `weights`, the sizes and `build_options` are functions of."""
+    """The record that `args`, `weights`, the sizes and the compiler's flags are functions of."""
 
     def __init__(self, run: Run, weights: Callable[["Call"], Any] | None) -> None:
         job, self._run = run.job, run
         self.params, self.options = job.case.params, job.options
-        self.inputs, self.outputs = list(map(Tensor, run.inputs)), list(map(Tensor, run.outputs))
+        self.sizes = job.case.sizes if isinstance(job.case, FunctionCase) else {}
+        tensors = {buffer: Tensor(buffer) for buffer in (*run.inputs, *run.outputs)}
+        self.inputs = [tensors[buffer] for buffer in run.inputs]
+        self.outputs = [tensors[buffer] for buffer in run.outputs]
+        self._images: dict[Tensor, Buffer] = {}
         formats = weight_formats(job.case, job.placement)
         self.weights = {
             name: array.astype(formats[name]) for name, array in job.case.weights.items()
@@ -73,6 +97,46 @@ class Call:
     def local(self, nbytes: int) -> Local:
         return Local(whole_number("nbytes", nbytes, 1))
 
+    def offset(self, tensor: Tensor | Array, nbytes: int) -> tuple[Tensor, int]:
+        """The tensor, moved `nbytes` into a buffer that starts with poison; and that number."""
+        tensor, run = self._tensor(tensor), self._run
+        old, lead = tensor.buffer, whole_number("nbytes", nbytes, 0)
+        if lead % old.data.itemsize or old.start - old.origin not in (0, lead):
+            raise Crashed(f"{old.name} can have one offset, and of whole elements: not {nbytes}.")
+        values = None if old.role in ("output", "scratch") else old.read()
+        new = Buffer(old.name, old.role, old.layout, run.job.fill, run.fenced, values, lead)
+        for buffers in (run.buffers, run.inputs, run.outputs):
+            buffers[:] = [new if each is old else each for each in buffers]
+        tensor.buffer = new
+        return tensor, lead
+
+    def image(self, tensor: Tensor | Array) -> Buffer:
+        """Blocks of 4 channels side by side, as MNN has them. An array is (height, width, 4)."""
+        if not isinstance(tensor, Tensor):
+            if np.ndim(tensor) != 3 or np.shape(tensor)[2] != _TEXEL:
+                raise Crashed(
+                    f"k.image takes a tensor, or an array (height, width, 4), not {np.shape(tensor)}."
+                )
+            image = self.uploaded(np.asarray(tensor))
+            image.texels = np.shape(tensor)[1], len(tensor)
+            return image
+        if tensor.pack != _TEXEL:
+            self.skip(
+                f"an image needs pack=4, pad_channels=True, and {tensor.buffer.name} has pack {tensor.pack}"
+            )
+        if tensor not in self._images:
+            texels = _texels(tensor)
+            layout = Layout((texels.size,), tensor.dtype)
+            image = self._run.allocate(f"the image of {tensor.buffer.name}", "scratch", layout)
+            image.data[...] = texels.ravel()
+            image.texels, self._images[tensor] = (tensor.blocks * tensor.w, len(texels)), image
+        return self._images[tensor]
+
+    def launch(self, name: str | None, args: Any, **settings: Any) -> Step:
+        if not isinstance(args, Iterable) or isinstance(args, np.ndarray):
+            raise Crashed(f"args must give a list, such as [k.x, k.y], not {type(args).__name__}.")
+        return Step(name, list(args), settings)
+
     def skip(self, reason: str) -> NoReturn:
         raise Unsupported(reason)
 
@@ -84,32 +148,76 @@ class Call:
         name = next(
             (name for name, each in self.weights.items() if each is array), "an array argument"
         )
-        dtype = self._run.job.placement.weights if array.dtype == np.float64 else array.dtype.name
-        return self._run.constant(name, array.ravel(), dtype=dtype)
+        flat = array.ravel().view(np.uint8) if array.dtype.names else array.ravel()
+        dtype = self._run.job.placement.weights if flat.dtype == np.float64 else flat.dtype.name
+        return self._run.constant(name, flat, dtype=dtype)
+
+    def steps(self, args: Callable[["Call"], Any]) -> list[Step]:
+        """What `args` describes, with a Buffer for each tensor and array."""
+        run, given = self._run, self.launch(None, args(self))
+        several = [each for each in given.arguments if isinstance(each, Step)]
+        if 0 < len(several) < len(given.arguments):
+            raise Crashed("args must give one launch's arguments, or only k.launch(...)s.")
+        steps = [
+            replace(step, arguments=list(map(self._passed, step.arguments)))
+            for step in several or [given]
+        ]
+        passed = [each for step in steps for each in step.arguments if isinstance(each, Buffer)]
+        if run.y not in passed and self.y not in self._images:
+            if not run.inputs or run.x.layout != run.y.layout:
+                raise Crashed(
+                    "args does not pass the output (k.y), and this case cannot run in place."
+                )
+            run.x.role, run.outputs[0] = "in place", run.x
+        return steps
+
+    def result(self, ran: Ran, seconds: float) -> Result:
+        for tensor, image in self._images.items():
+            _texels(tensor)[...] = image.data.reshape(_texels(tensor).shape)
+        return self._run.result(ran, seconds)
+
+    def _tensor(self, given: Tensor | Array) -> Tensor:
+        return given if isinstance(given, Tensor) else Tensor(self.uploaded(np.asarray(given)))
+
+    def _passed(self, value: Any) -> Any:
+        is_array = isinstance(value, np.ndarray) and value.ndim
+        return self._tensor(value).buffer if is_array or isinstance(value, Tensor) else value
 
 
-def own_arguments(
-    job: Job, args: Callable[[Call], Any], weights: Any
-) -> tuple[Run, Call, list[Any]]:
-    """A kernel from another engine: its arguments, with a Buffer for each tensor and array."""
-    run = Run(job, in_place=False)
-    call = Call(run, weights)
-    given = args(call)
-    if not isinstance(given, Iterable):
-        raise Crashed(f"args must give a list, such as [k.x, k.y], not {type(given).__name__}.")
-    arguments = [
-        each.buffer
-        if isinstance(each, Tensor)
-        else call.uploaded(each)
-        if isinstance(each, np.ndarray) and each.ndim
-        else each
-        for each in given
-    ]
-    if not any(each is run.y for each in arguments):
-        if not run.inputs or run.x.layout != run.y.layout:
-            raise Crashed("args does not pass the output (k.y), and this case cannot run in place.")
-        run.x.role, run.outputs[0] = "in place", run.x
-    return run, call, arguments
+def _texels(tensor: Tensor) -> Array:
+    """A (row, block, column, lane) view of its buffer."""
+    packs = tensor.buffer.layout.lanes(tensor.buffer.data)
+    return packs.reshape(tensor.blocks, _TEXEL, -1, tensor.w).transpose(2, 0, 3, 1)
+
+
+def own_call(job: Job, weights: Any, fenced: bool = True, views: bool = False) -> tuple[Run, Call]:
+    """For a kernel from another engine."""
+    case = job.case
+    if not isinstance(case, FunctionCase):
+        run = Run(job, in_place=False, fenced=fenced)
+        return run, Call(run, weights)
+    run = Run(_plain(job, case, views), in_place=False, fenced=fenced)
+    for place, index in enumerate(case.updates, len(run.outputs) - len(case.updates)):
+        run.buffers.remove(run.outputs[place])
+        run.outputs[place], run.inputs[index].role = run.inputs[index], "in place"
+    return run, Call(run, weights)
+
+
+def _plain(job: Job, case: FunctionCase, views: bool) -> Job:
+    """A function's tensors are as numpy has them: of their own types, and at pack 1 without gaps."""
+
+    def plain(layout: Layout, dtype: str) -> Layout:
+        strides = layout.strides if views else None
+        return replace(layout, dtype=dtype, strides=strides, has_gaps=layout.pack > 1)
+
+    placement = job.placement
+    inputs = tuple(map(plain, placement.inputs, (spec.dtype for spec in case.specs)))
+    is_double = {spec.dtype for spec in case.specs if spec.varies} == {"float64"}
+    outputs = tuple(
+        plain(layout, cast or ("float64" if is_double else layout.dtype))
+        for layout, cast in zip(placement.outputs, case.casts, strict=True)
+    )
+    return replace(job, placement=replace(placement, inputs=inputs, outputs=outputs))
 
 
 def built_in_launches(job: Job, name: str, weights: Any) -> tuple[Run, Call, str]:

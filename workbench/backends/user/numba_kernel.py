@@ -15,9 +15,10 @@ from workbench.backends.builtin.numba_cpu import (
     launch_arguments,
     without_collection,
 )
+from workbench.backends.devices.device import DID_NOT_BUILD, check_count
 from workbench.backends.process.pickling import pickled
 from workbench.backends.process.worker import running
-from workbench.backends.user.call import Call, built_in_launches, check_functions, own_arguments
+from workbench.backends.user.call import Call, built_in_launches, check_functions, own_call
 from workbench.errors import Crashed, Unsupported, require
 from workbench.interrupts import held
 from workbench.tensors.buffer import Buffer
@@ -43,8 +44,11 @@ class NumbaKernel(Numba):
     def execute(self, job: Job) -> Result:
         ran, kernel = self.ran(job), self._dispatcher()
         if self.args is not None:
-            run, _, arguments = own_arguments(job, self.args, self.weights)
-            values = [_raw(each) if isinstance(each, Buffer) else each for each in arguments]
+            run, call = own_call(job, self.weights)
+            step, *more = call.steps(self.args)
+            if more:
+                raise Crashed("A numba kernel is one launch. Call the others from it.")
+            values = [_raw(each) if isinstance(each, Buffer) else each for each in step.arguments]
             _compile(kernel, values)
             if self.flags.get("parallel"):
                 import numba
@@ -127,11 +131,7 @@ def _compile(kernel: Any, values: Sequence[Any]) -> None:
     import numba
 
     wanted = len(inspect.signature(kernel.py_func).parameters)
-    if wanted != len(values):
-        raise Crashed(
-            f"{kernel.__name__} takes {wanted} arguments, but was given {len(values)}."
-            " args= says what to pass, as in args=lambda k: [k.x, k.y, k.x.size]."
-        )
+    check_count(kernel.__name__, wanted, len(values))
     types = []
     for index, value in enumerate(values):
         try:
@@ -144,13 +144,10 @@ def _compile(kernel: Any, values: Sequence[Any]) -> None:
         with without_collection(), held():
             kernel.compile(tuple(types))
     except numba.NumbaError as error:
-        raise Crashed("The kernel did not build.", str(error)) from None
+        raise Crashed(DID_NOT_BUILD, str(error)) from None
 
 
 def _raw(buffer: Buffer) -> Any:
     """numba has no 16-bit floats, so those come as their bits."""
-    return (
-        buffer.data.view("uint16")
-        if buffer.layout.dtype in ("float16", "bfloat16")
-        else buffer.data
-    )
+    is_short = buffer.layout.dtype in ("float16", "bfloat16")
+    return buffer.given.view("uint16" if is_short else buffer.layout.dtype)

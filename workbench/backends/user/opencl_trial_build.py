@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from workbench.backends.base import Job
-from workbench.backends.builtin.opencl import numbered, program
+from workbench.backends.builtin.opencl import program
 from workbench.backends.builtin.run import Run, scalar_record
+from workbench.backends.devices.opencl_device import chosen
 from workbench.backends.user.call import Call
 from workbench.backends.user.opencl_kernel import OpenCLKernel
 from workbench.errors import Crashed, Unsupported
@@ -29,7 +30,7 @@ def trial_build(kernel: OpenCLKernel) -> None:
     builds = {(source, options): job for job, source, options in _stand_ins(kernel)}
     for (source, options), job in builds.items():
         try:
-            kernel.built(kernel.opened(job), source, options)
+            chosen(kernel.opened(job).program(source, options), kernel.given["name"])
         except Crashed as crash:
             failures.append(crash)
         else:
@@ -63,9 +64,6 @@ def _stand_ins(kernel: OpenCLKernel) -> Iterator[tuple[Job, str, tuple[str, ...]
             flags = kernel.flags(Call(run, None))
         except (AttributeError, LookupError, Unsupported):
             raise Unsupported("its build_options need a case") from None
-        if kernel.args is not None:
-            yield run.job, numbered(text), flags
-            continue
         run.launch("", dict.fromkeys(tensors, run.y), integer=is_integer, operation="identity")
         scalars = {name: (number,) * 16 if bracket else number for name, bracket in sorted(members)}
         launch = replace(run.launches[-1], scalars=scalar_record(scalars))
