@@ -13,12 +13,15 @@ from workbench.tensors.layout import Layout, widest_pack
 from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
 from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.narrowing import retyped, with_kept_values
 from workbench.testcases.spec import tensor
 
 
 def form(case: Case, options: Options) -> str:
     """The type that the options convert the case to, if they do."""
     precision = options.declared
+    if precision.narrow:
+        return precision.storage
     if precision.is_quantized:
         return "int8" if case.dtype in FORMATS else ""
     stored = precision.format_at(options.pack)
@@ -30,11 +33,20 @@ def converted(case: Case, options: Options) -> Case:
     """The case that really runs: at int8 its quantised form, and a function's in the storage asked for."""
     if not (dtype := form(case, options)):
         return case
+    if narrow := options.declared.narrow:
+        if isinstance(case, FunctionCase):
+            return retyped(case, narrow)
+        if case.dtype != "float32":
+            raise Unsupported(f"the case's tensors are {case.dtype}, not float32")
+        return case
     if isinstance(case, FunctionCase) and dtype != "int8":
         if case.dtype != "float32":
             raise Unsupported(f"the case's tensors are {case.dtype}, not {dtype}")
         return case.with_specs(
-            [tensor(s, dtype, domain=s.domain) if s.varies else s for s in case.specs]
+            [
+                tensor(s, dtype, domain=s.domain) if s.varies and not s.is_narrow else s
+                for s in case.specs
+            ]
         )
     if case.record.quantize is None:
         raise Unsupported(f"{case.layer} has no int8 form")
@@ -95,8 +107,12 @@ def _as_typed(
 
     if precision.packed_only and precision.storage != case.dtype:
         precision = replace(precision, storage="float32", packed_only=False)
+    inputs = [
+        replace(layout, pack=1) if spec.is_narrow else layout
+        for layout, spec in zip(inputs, case.specs, strict=True)
+    ]
     return Placement(
-        tuple(map(typed, inputs, (spec.dtype for spec in case.specs))),
+        tuple(map(typed, inputs, (spec.plain for spec in case.specs))),
         tuple(map(typed, outputs, case.result_types or case.casts)),
         case.dtype,
         precision,
@@ -121,6 +137,8 @@ def rounded(case: Case, placement: Placement) -> Case:
             return values
         return FORMATS[dtype].round(values, placement.rounding)
 
+    if placement.precision.narrow and not isinstance(case, FunctionCase):
+        case = with_kept_values(case, placement.precision.narrow)
     inputs = [
         store(x, layout.dtype) for x, layout in zip(case.inputs, placement.inputs, strict=True)
     ]

@@ -93,10 +93,10 @@ class CUDADevice(Device):
     def launch(self, kernel: Kernel, values: Sequence[Any], sizes: Mapping[str, Any]) -> float:
         grid, block = ((*sizes[name], 1, 1)[:3] for name in ("grid", "block"))
         words = [
-            np.frombuffer(x, np.uint8) if isinstance(x, bytes) else np.uint64([x or 0])
+            np.frombuffer(x, np.uint8) if isinstance(x, bytes) else np.array([x or 0], np.uint64)
             for x in values
         ]
-        pointers, shared = np.uint64([each.ctypes.data for each in words]), sizes["shared"]
+        pointers, shared = np.array([x.ctypes.data for x in words], np.uint64), sizes["shared"]
         with ExitStack() as cleanup:
             start, end = events = [_call("cuEventCreate", 0) for _ in range(2)]
             for each in events:

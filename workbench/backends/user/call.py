@@ -15,10 +15,11 @@ from workbench.backends.builtin.planning import launch_functions, plan
 from workbench.backends.builtin.run import Launch, Run, dimensions, scalar_record
 from workbench.backends.devices.parameters import Local
 from workbench.errors import Crashed, Unsupported, require, whole_number
-from workbench.numerics.arrays import Array, Shape
+from workbench.numerics.arrays import Array
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.layout import Layout
 from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.narrowing import quantized_output
 from workbench.testcases.placement import weight_formats
 from workbench.testcases.spec import contiguous_strides
 
@@ -35,16 +36,14 @@ class Tensor:
             layout
         )
         self.numel = math.prod(self.shape)
+        self.more: list[Buffer] = []  # the other parts of a format that has several
+        self.byte_strides = tuple(step * buffer.data.itemsize for step in self.stride())
 
     def stride(self, axis: int | None = None) -> Any:
         """In elements, outermost first. A step along a packed axis is one block."""
         steps = (self.cstep, *contiguous_strides(self.shape[1:]))
         strides = self.strides or tuple(step * self.pack for step in steps)
         return strides if axis is None else strides[axis]
-
-    @property
-    def byte_strides(self) -> Shape:
-        return tuple(step * self.buffer.data.itemsize for step in self.stride())
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,10 @@ class Call:
         tensors = {buffer: Tensor(buffer) for buffer in (*run.inputs, *run.outputs)}
         self.inputs = [tensors[buffer] for buffer in run.inputs]
         self.outputs = [tensors[buffer] for buffer in run.outputs]
+        for tensor, parts in zip(self.inputs, _coded_inputs(run), strict=False):
+            if parts:
+                name, tensor.byte_strides = tensor.buffer.name, np.ascontiguousarray(parts[0]).strides
+                tensor.buffer, *tensor.more = (run.constant(name, x.ravel(), dtype=x.dtype.name) for x in parts)
         self._images: dict[Tensor, Buffer] = {}
         formats = weight_formats(job.case, job.placement)
         self.weights = {
@@ -93,6 +96,19 @@ class Call:
 
     def scratch(self, count: int, dtype: str = "float32") -> Tensor:
         return Tensor(self._run.scratch((count,), dtype))
+
+    def as_bytes(self, output: Tensor) -> list[Tensor]:
+        """For a quantiser: buffers for the parts of the reference's format, in the output's place."""
+        run, place = self._run, self._run.outputs.index(output.buffer)
+        if not (format := quantized_output(run.case, self.outputs.index(output))):
+            raise Crashed(
+                "k.as_bytes needs a reference that ends in wb.round_to, to a scaled format."
+            )
+        run.outputs[place : place + 1] = buffers = [
+            run.allocate(output.buffer.name, "output", Layout((each.size,), each.dtype.name))
+            for each in format.encode(np.zeros(output.shape, np.float32))
+        ]
+        return list(map(Tensor, buffers))
 
     def local(self, nbytes: int) -> Local:
         return Local(whole_number("nbytes", nbytes, 1))
@@ -159,7 +175,7 @@ class Call:
         if 0 < len(several) < len(given.arguments):
             raise Crashed("args must give one launch's arguments, or only k.launch(...)s.")
         steps = [
-            replace(step, arguments=list(map(self._passed, step.arguments)))
+            replace(step, arguments=[x for each in step.arguments for x in self._passed(each)])
             for step in several or [given]
         ]
         passed = [each for step in steps for each in step.arguments if isinstance(each, Buffer)]
@@ -179,15 +195,23 @@ class Call:
     def _tensor(self, given: Tensor | Array) -> Tensor:
         return given if isinstance(given, Tensor) else Tensor(self.uploaded(np.asarray(given)))
 
-    def _passed(self, value: Any) -> Any:
-        is_array = isinstance(value, np.ndarray) and value.ndim
-        return self._tensor(value).buffer if is_array or isinstance(value, Tensor) else value
+    def _passed(self, value: Any) -> list[Any]:
+        if not (isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.ndim)):
+            return [value]
+        tensor = self._tensor(value)
+        return [tensor.buffer, *tensor.more]
 
 
 def _texels(tensor: Tensor) -> Array:
     """A (row, block, column, lane) view of its buffer."""
     packs = tensor.buffer.layout.lanes(tensor.buffer.data)
     return packs.reshape(tensor.blocks, _TEXEL, -1, tensor.w).transpose(2, 0, 3, 1)
+
+
+def _coded_inputs(run: Run) -> list[tuple[Array, ...]]:
+    """For each input of a scaled format or a small float, the bytes of its parts."""
+    specs = run.case.specs if isinstance(run.case, FunctionCase) else ()
+    return [spec.lent(x) for spec, x in zip(specs, run.case.inputs, strict=False)]
 
 
 def own_call(job: Job, weights: Any, fenced: bool = True, views: bool = False) -> tuple[Run, Call]:
@@ -211,7 +235,7 @@ def _plain(job: Job, case: FunctionCase, views: bool) -> Job:
         return replace(layout, dtype=dtype, strides=strides, has_gaps=layout.pack > 1)
 
     placement = job.placement
-    inputs = tuple(map(plain, placement.inputs, (spec.dtype for spec in case.specs)))
+    inputs = tuple(map(plain, placement.inputs, (spec.plain for spec in case.specs)))
     is_double = {spec.dtype for spec in case.specs if spec.varies} == {"float64"}
     outputs = tuple(
         plain(layout, cast or ("float64" if is_double else layout.dtype))
@@ -249,6 +273,8 @@ def _launch_custom(run: Run) -> None:
     def numbered(letter: str, buffers: list[Buffer]) -> dict[str, Buffer]:
         return {f"{letter}{i or ''}": buffer for i, buffer in enumerate(buffers)}
 
+    if any(_coded_inputs(run)):
+        raise Crashed("A tensor of this format goes as bytes: describe the call with args=.")
     scalars = {name: value for name, value in run.p.items() if isinstance(value, Real)}
     inputs, outputs, layout = numbered("x", run.inputs), numbered("y", run.outputs), run.y.layout
     unusable = [name for name in run.case.weights if name in {"p", *inputs, *outputs}]
