@@ -47,7 +47,7 @@ def simulated(trial: Trial) -> list[Finding]:
     backend = replace(
         trial.backend, device="Oclgrind", isolate=True, timeout=trial.backend.timeout * _SLOWDOWN
     )
-    job = Job(trial.case, trial.options, trial.placement)
+    job = backend.prepared(Job(trial.case, trial.options, trial.placement))[1]
     _, log = call(backend, partial(backend.execute, job), _worker())
     lines, findings = getattr(backend, "text", "").splitlines(), {}
     for block in re.split(r"\n(?=\S)", log):

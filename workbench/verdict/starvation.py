@@ -39,6 +39,7 @@ def failed_allocations(trial: Trial, normal: Result) -> tuple[list[Finding], int
     """Fail each allocation of the run in turn. Also gives how many there were."""
     backend, job = trial.backend, Job(trial.case, trial.options, trial.placement)
     assert backend is not None
+    job = backend.prepared(job)[1] if backend.guarded else job
 
     def starve(fail_at: int | None) -> _Starved:
         return call(backend, partial(_starved, backend, job, fail_at))[0]

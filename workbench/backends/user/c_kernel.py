@@ -50,6 +50,7 @@ def c_kernel(
     include: Any = (),
     target: str | None = None,
     padding: str = "any",
+    gaps: bool = True,
 ) -> Backend:
     """A back end that calls your C or C++ function on guarded buffers, in the worker.
 

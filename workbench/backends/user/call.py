@@ -232,7 +232,7 @@ def _plain(job: Job, case: FunctionCase, views: bool) -> Job:
 
     def plain(layout: Layout, dtype: str) -> Layout:
         strides = layout.strides if views else None
-        return replace(layout, dtype=dtype, strides=strides, has_gaps=layout.pack > 1)
+        return replace(layout, dtype=dtype, strides=strides, has_gaps=layout.has_gaps and layout.pack > 1)
 
     placement = job.placement
     inputs = tuple(map(plain, placement.inputs, (spec.plain for spec in case.specs)))

@@ -50,6 +50,7 @@ def cuda_kernel(
     flags: Any = (),
     include: Any = (),
     padding: str = "any",
+    gaps: bool = True,
 ) -> Backend:
     """A back end that builds your CUDA kernel with NVRTC and runs it on guarded buffers, in the worker.
 

@@ -86,6 +86,7 @@ def glsl_kernel(
     flags: Any = (),
     include: Any = (),
     padding: str = "any",
+    gaps: bool = True,
 ) -> Backend:
     """A back end that runs your compute shader on Vulkan, in the worker.
 

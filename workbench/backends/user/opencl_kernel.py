@@ -89,6 +89,7 @@ def opencl_kernel(
     build_options: Any = (),
     *,
     padding: str = "any",
+    gaps: bool = True,
 ) -> Backend:
     """A back end that runs your OpenCL source on real packed buffers, in the worker.
 

@@ -62,6 +62,7 @@ class SourceKernel(Backend):
         )
         check_functions(args=given["args"], weights=given["weights"])
         one_of("padding", given["padding"], ("any", "zero"))
+        one_of("gaps", given["gaps"], (True, False))
         if "include" in given:
             given["include"] = _folders(given["include"])
         kernel = cls(name="", code=code, given=given)
@@ -115,6 +116,10 @@ class SourceKernel(Backend):
     def prepared(self, job: Job) -> tuple[Backend, Job]:
         if self.given["padding"] == "zero":
             job = replace(job, fill=replace(job.fill, zero_lanes=True))
+        if not self.given["gaps"]:
+            sides = (job.placement.inputs, job.placement.outputs)
+            inputs, outputs = (tuple(replace(x, has_gaps=False) for x in each) for each in sides)
+            job = replace(job, placement=replace(job.placement, inputs=inputs, outputs=outputs))
         return self, job
 
     def execute(self, job: Job) -> Result:
