@@ -54,6 +54,7 @@ def _magic(shell: Any, language: str) -> Any:
         def taken(names: Any) -> dict[str, Any]:
             return {key: keywords.pop(key) for key in names if key in keywords}
 
+        keywords.setdefault("args", None)
         kernel = make("\n" * _lines_before(shell, language, cell) + cell, **taken(own))
         # Even if it does not build: the name must not go on meaning the cell's last text.
         kernel = shell.user_ns[name] = backend(kernel, name=name, **taken(_SETTINGS))

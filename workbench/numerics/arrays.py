@@ -19,7 +19,7 @@ _NOT_NUMPYS = ("bfloat16", "float8", "float6_", "float4_")
 
 
 def as_array(argument: str, values: Any) -> Array:
-    """An array of real numbers, from an array, nested lists or a PyTorch tensor."""
+    """An array of real numbers, from an array, nested lists, or any library's tensor."""
     if isinstance(values, str | PathLike):
         raise WorkbenchError(
             f"{argument} must be an array, not {values!r:.80}. wb.read_tensor reads one from a file."
@@ -28,13 +28,21 @@ def as_array(argument: str, values: Any) -> Array:
         tensor = values.detach().cpu()
         values = tensor.float() if type_name(tensor.dtype).startswith(_NOT_NUMPYS) else tensor
     try:
-        array = np.asarray(values)
-    except (ValueError, TypeError) as error:
+        array = _on_the_host(values)
+    except (ValueError, TypeError, BufferError) as error:
         raise WorkbenchError(f"{argument} is not an array of numbers: {error}") from error
     if array.dtype.name.startswith(_NOT_NUMPYS):
         return array.astype(np.float32)
     require(array.dtype.kind in "biuf", f"{argument} must hold real numbers, not {array.dtype}.")
     return array
+
+
+def _on_the_host(values: Any) -> Array:
+    if hasattr(values, "__cuda_array_interface__") and hasattr(values, "get"):
+        return values.get()  # CuPy: numpy's side of DLPack has no bfloat16
+    if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
+        return np.from_dlpack(values)
+    return np.asarray(values)
 
 
 def dtype_name(dtype: Any) -> Any:

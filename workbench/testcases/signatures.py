@@ -40,23 +40,28 @@ def argument_names(function: Any, count: int) -> list[str]:
     return [names[i] if i < len(names) else f"input {i}" for i in range(count)]
 
 
-def uses_torch(value: Any, depth: int = 0) -> bool:
-    """It is PyTorch's, or its code names something that is."""
+def uses_torch(value: Any) -> bool:
+    return uses(value, "torch")
+
+
+def uses(value: Any, package: str, depth: int = 0) -> bool:
+    """It is that package's, or its code names something that is."""
     owners = [
         getattr(value, "__name__", "")
         if inspect.ismodule(value)
         else getattr(value, "__module__", "")
     ]
-    owners += [kind.__module__ for kind in type(value).__mro__]
-    if isinstance(value, Gradient) or any(
-        str(each).partition(".")[0] == "torch" for each in owners
-    ):
+    owners += [kind.__module__ for kind in type(value).__mro__] + ["torch"] * isinstance(
+        value, Gradient
+    )
+    if any(str(each).partition(".")[0] in (package, f"{package}lib") for each in owners):
         return True
-    if isinstance(value, partial):
-        return uses_torch(value.func, depth)
-    if not inspect.isfunction(value) or depth > _DEEPEST:
+    if depth > _DEEPEST or inspect.ismodule(value):
         return False
+    if not inspect.isfunction(value):  # a partial, a module, a method or an autograd function
+        inner = (getattr(value, name, None) for name in ("func", "forward", "__func__", "__self__"))
+        return any(uses(each, package, depth + 1) for each in inner if callable(each))
     names = inspect.getclosurevars(value)
     return any(
-        uses_torch(x, depth + 1) for x in (*names.nonlocals.values(), *names.globals.values())
+        uses(x, package, depth + 1) for x in (*names.nonlocals.values(), *names.globals.values())
     )

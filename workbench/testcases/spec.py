@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, one_of, require, whole_number
+from workbench.errors import one_of, require, whole_number
 from workbench.layers.domain import Domain
 from workbench.numerics.arrays import Array, Shape, as_array, checked_shape, cycled, type_name
 from workbench.numerics.catalog import format_name, held, scaled_format
@@ -24,6 +24,8 @@ _DTYPES = (
     "bool",
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 )
+# As a `device`, each says that the kernel gets that library's arrays. The reference gets numpy's.
+OTHER_LIBRARIES = ("cupy", "jax")
 _HIDES = -1e4  # the least that an additive mask adds
 
 
@@ -145,7 +147,7 @@ class Spec:
             "axes": names if has_names and self.values is not None else None,
             "domain": self.domain,
             "fixed": self.fixed,
-            "device": self.device if self.library == "torch" else None,
+            "device": self.device if self.library == "torch" or self.device != "cpu" else None,
             "strides": self.strides,
             "offset": self.offset,
             "requires_grad": self.requires_grad,
@@ -182,7 +184,8 @@ def tensor(
     """A tensor argument: names of axes such as "B N", a shape, or an example array.
 
     A check resizes named axes; `axes` names an example's. Added data stays within `domain`, whose
-    end may be an axis's name for indices. `fixed` data is never replaced. A `device` makes it PyTorch's.
+    end may be an axis's name for indices. `fixed` data is never replaced. A `device` makes it PyTorch's,
+    unless it is "cupy" or "jax".
     In a scaled format such as "q4_0", the example may be the values or the bytes.
     """
     name = None if dtype is None else format_name("dtype", dtype, _DTYPES)
@@ -197,7 +200,9 @@ def tensor(
         not spec.scaled or (strides is None and not offset and not requires_grad),
         f"A {spec.dtype} tensor is plain bytes, and takes no strides, offset or requires_grad.",
     )
-    if device is not None or requires_grad or type(dtype).__module__ == "torch":
+    if isinstance(device, str) and device in OTHER_LIBRARIES:
+        spec = replace(spec, library="numpy", device=device)
+    elif device is not None or requires_grad or type(dtype).__module__ == "torch":
         spec = replace(spec, library="torch", device=str(device or spec.device))
     if strides is not None:
         require(
@@ -248,10 +253,6 @@ def _named(spec: Spec, text: str) -> Spec:
 def _example(source: Any) -> Spec:
     if isinstance(source, Spec):
         return source
-    if hasattr(source, "__cuda_array_interface__") and not is_torch(source):
-        raise WorkbenchError(
-            f"A {type(source).__module__} array is not accepted. Use torch.as_tensor(x, device='cuda')."
-        )
     values = np.array(as_array("the tensor", source), order="C")
     shape = values.shape and checked_shape("the tensor", values.shape)
     dtype = one_of("dtype", type_name(getattr(source, "dtype", values.dtype)), _DTYPES)
@@ -260,8 +261,10 @@ def _example(source: Any) -> Spec:
         strides = None if source.is_contiguous() else source.stride()
         spec = replace(spec, library="torch", device=str(source.device), strides=strides)
         spec = replace(spec, offset=source.storage_offset(), requires_grad=source.requires_grad)
-    elif isinstance(source, np.ndarray) and not source.flags.c_contiguous:
+    elif isinstance(getattr(source, "strides", None), tuple) and not source.flags.c_contiguous:
         spec = replace(spec, strides=tuple(step // source.itemsize for step in source.strides))
+    home = type(source).__module__.partition(".")[0].removesuffix("lib")
+    spec = replace(spec, device=home) if home in OTHER_LIBRARIES else spec
     return replace(spec, values=spec.stored(values))
 
 

@@ -20,11 +20,9 @@ ENTRY = "workbench_entry"
 # Through this variable a static function can be reached, and the debug information has its type.
 _POINTER = """#line 1 "name="
 #ifdef __cplusplus
-extern "C" {{
-#endif
+__attribute__((visibility("default"))) auto {1} = &{0};
+#else
 __attribute__((visibility("default"))) __typeof__(&{0}) {1} = &{0};
-#ifdef __cplusplus
-}}
 #endif
 """
 # What that function does not use is dropped, and so needs none of its engine's other files.

@@ -4,6 +4,7 @@ import sys
 import threading
 from typing import Any
 
+from workbench.backends.process.triton_pickling import teach_pickle
 from workbench.errors import WorkbenchError
 from workbench.user_code import is_users
 
@@ -14,6 +15,7 @@ def pickled(task: Any, *functions: Any) -> bytes:
     """A user's `functions` travel by value: the worker may not be able to import them."""
     import cloudpickle
 
+    teach_pickle()
     modules = {sys.modules.get(getattr(each, "__module__", None) or "") for each in functions}
     by_value = [module for module in modules if is_users(getattr(module, "__file__", None))]
     _pickling.acquire()  # the list of such modules is global

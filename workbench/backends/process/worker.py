@@ -49,6 +49,7 @@ _LATE = 1  # the status with which faulthandler exits
 _in_worker = False
 _nowhere = -1  # in the worker: a descriptor of the null device
 _modified: dict[str, int] = {}  # in the worker: when each of the user's modules was last saved
+_deadline: float | None = None  # in the worker: of the kernel that is running
 _seen: set[str] = set()
 
 
@@ -73,8 +74,7 @@ def retire() -> None:
 @contextmanager
 def running(timeout: float) -> Iterator[None]:
     """Around a kernel, but not its build: the worker exits when the time is up, even without the GIL."""
-    if _in_worker:
-        faulthandler.dump_traceback_later(timeout, exit=True, file=_nowhere)
+    _set_alarm(timeout)
     try:
         yield
     except (Crashed, Unsupported):
@@ -82,8 +82,28 @@ def running(timeout: float) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         raise _raised(error) from error
     finally:
-        if _in_worker:
-            faulthandler.cancel_dump_traceback_later()
+        _set_alarm(None)
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Around a build that happens while a kernel is `running`."""
+    left = _deadline and max(_deadline - time.monotonic(), 0.001)
+    _set_alarm(None)
+    try:
+        yield
+    finally:
+        _set_alarm(left)
+
+
+def _set_alarm(seconds: float | None) -> None:
+    global _deadline
+    if _in_worker and seconds:
+        _deadline = time.monotonic() + seconds
+        faulthandler.dump_traceback_later(seconds, exit=True, file=_nowhere)
+    elif _in_worker:
+        _deadline = None
+        faulthandler.cancel_dump_traceback_later()
 
 
 def guarded_call(function: Callable[..., Outcome], *arguments: Any) -> Outcome:

@@ -67,8 +67,13 @@ class Call:
         self.outputs = [tensors[buffer] for buffer in run.outputs]
         for tensor, parts in zip(self.inputs, _coded_inputs(run), strict=False):
             if parts:
-                name, tensor.byte_strides = tensor.buffer.name, np.ascontiguousarray(parts[0]).strides
-                tensor.buffer, *tensor.more = (run.constant(name, x.ravel(), dtype=x.dtype.name) for x in parts)
+                name, tensor.byte_strides = (
+                    tensor.buffer.name,
+                    np.ascontiguousarray(parts[0]).strides,
+                )
+                tensor.buffer, *tensor.more = (
+                    run.constant(name, x.ravel(), dtype=x.dtype.name) for x in parts
+                )
         self._images: dict[Tensor, Buffer] = {}
         formats = weight_formats(job.case, job.placement)
         self.weights = {
@@ -232,7 +237,9 @@ def _plain(job: Job, case: FunctionCase, views: bool) -> Job:
 
     def plain(layout: Layout, dtype: str) -> Layout:
         strides = layout.strides if views else None
-        return replace(layout, dtype=dtype, strides=strides, has_gaps=layout.has_gaps and layout.pack > 1)
+        return replace(
+            layout, dtype=dtype, strides=strides, has_gaps=layout.has_gaps and layout.pack > 1
+        )
 
     placement = job.placement
     inputs = tuple(map(plain, placement.inputs, (spec.plain for spec in case.specs)))

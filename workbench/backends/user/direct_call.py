@@ -11,13 +11,14 @@ import numpy as np
 from workbench.backends.base import Job, Ran, Result
 from workbench.backends.process.worker import running
 from workbench.backends.user.lending import Loan, ScaledLoan
+from workbench.backends.user.triton_launches import Watched, watching
 from workbench.errors import Crashed, Raised, WorkbenchError
 from workbench.numerics.arrays import Array, as_array, type_name
 from workbench.references.trees import leaves
 from workbench.tensors.layout import widened
 from workbench.testcases.function_case import OUT, FunctionCase
-from workbench.testcases.signatures import parameters, uses_torch
-from workbench.testcases.spec import Spec
+from workbench.testcases.signatures import parameters, uses
+from workbench.testcases.spec import OTHER_LIBRARIES, Spec
 
 _BAD_ACCESSES = ("illegal memory access", "misaligned address", "device-side assert")
 
@@ -25,8 +26,7 @@ _BAD_ACCESSES = ("illegal memory access", "misaligned address", "device-side ass
 def called(kernel: Callable[..., Any], job: Job, ran: Ran, timeout: float) -> Result:
     case = job.case
     assert isinstance(case, FunctionCase)
-    is_open = not any(spec.library for spec in case.specs)
-    library = "torch" if is_open and uses_torch(kernel) else case.library
+    library = _library(kernel, case)
     loans = [
         (ScaledLoan if spec.scaled else Loan)(spec, x, job.fill.outside, library)
         for spec, x in zip(case.specs, case.inputs, strict=True)
@@ -35,16 +35,35 @@ def called(kernel: Callable[..., Any], job: Job, ran: Ran, timeout: float) -> Re
     out = {OUT: made[0].tensor if len(made) == 1 else tuple(x.tensor for x in made)} if made else {}
     start = time.perf_counter()
     try:
-        with running(timeout), np.errstate(all="ignore"):
+        with (
+            watching(kernel, job.fill.output) as watched,
+            running(timeout),
+            np.errstate(all="ignore"),
+        ):
             result = case.call(kernel, [each.tensor for each in loans], **out)
             for device in {spec.device for spec in case.specs if spec.device.startswith("cuda")}:
                 sys.modules["torch"].cuda.synchronize(device)
+            if library == "cupy":
+                sys.modules["cupy"].cuda.Device().synchronize()
+            elif library == "jax":
+                sys.modules["jax"].block_until_ready(result)
     except Raised as error:
         if any(sign in error.cause for sign in _BAD_ACCESSES):
             raise Crashed(error.cause.splitlines()[0] + ".", error.log, bad_address=True) from None
         raise
     seconds = time.perf_counter() - start
-    return replace(_collected(case, result, loans, made, ran), seconds=seconds)
+    return replace(_collected(case, result, loans, made, ran, watched), seconds=seconds)
+
+
+def _library(kernel: Any, case: FunctionCase) -> str:
+    """Whose arrays the kernel gets: the examples' kind, or else the kind that its code names."""
+    if named := {spec.device for spec in case.specs} & set(OTHER_LIBRARIES):
+        return named.pop()
+    is_open = not any(spec.library for spec in case.specs)
+    used = (
+        each for each in ("torch", "triton", *OTHER_LIBRARIES) if is_open and uses(kernel, each)
+    )
+    return next(used, case.library).replace("triton", "torch")
 
 
 def _wanted_outputs(kernel: Any, job: Job) -> list[Spec]:
@@ -68,7 +87,7 @@ def _wanted_outputs(kernel: Any, job: Job) -> list[Spec]:
 
 
 def _collected(
-    case: FunctionCase, result: Any, loans: list[Loan], made: list[Loan], ran: Ran
+    case: FunctionCase, result: Any, loans: list[Loan], made: list[Loan], ran: Ran, watched: Watched
 ) -> Result:
     after = {each: each.returned() for each in (*loans, *made)}
     changed = [each for each in loans if not after[each][1].all()]
@@ -97,17 +116,19 @@ def _collected(
         if each not in (*holders, *updated) and not any(map(each.is_under, returned))
     ]
     damage += [
-        f"the kernel wrote outside {each.spec.name}: past its end, or between its elements."
+        f"the kernel wrote outside {each.spec.name}: past either end, or between its elements."
         for each, (_, _, is_damaged) in after.items()
         if is_damaged
     ]
     untouched = tuple(
         after[source][1].reshape(y.shape)
         if any(source is x for x in made)
-        else np.zeros(y.shape, bool)
+        else watched.unwritten(source, y)
         for source, y in zip(sources, arrays, strict=True)
     )
-    return Result(arrays, ran, damage=tuple(damage), untouched=untouched, types=types)
+    return Result(
+        arrays, ran, damage=(*watched.all_damage(), *damage), untouched=untouched, types=types
+    )
 
 
 def as_output(value: Any) -> Array:

@@ -10,6 +10,7 @@ from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.process.parcel import Parcel
 from workbench.backends.process.worker import running
 from workbench.backends.user.direct_call import called
+from workbench.backends.user.triton_launches import watching
 from workbench.errors import Crashed, WorkbenchError
 from workbench.numerics.arrays import Array, as_array
 from workbench.tensors.layout import widened
@@ -27,7 +28,7 @@ class Function(Backend):
         return not self.contiguous
 
     def prepared(self, job: Job) -> tuple[Backend, Job]:
-        """One that cannot travel, such as a Triton kernel from a notebook, runs in this process."""
+        """One that cannot travel, such as a handle to a library, runs in this process."""
         if not (self.isolate and isinstance(job.case, FunctionCase)):
             return self, job
         bare = replace(job, case=replace(job.case, reference=None, given={}))
@@ -50,7 +51,7 @@ class Function(Backend):
         for array in (*lent.inputs, *lent.weights.values()):
             array.flags.writeable = True  # C code would not heed it, so changes are looked for
         start = time.perf_counter()
-        with running(self.timeout):
+        with watching(self.function, job.fill.output) as watched, running(self.timeout):
             result = self.function(lent, job.options)
         seconds = time.perf_counter() - start
         before = {f"input {i}": x for i, x in enumerate(case.inputs)} | dict(case.weights)
@@ -64,7 +65,7 @@ class Function(Backend):
             outputs = as_outputs(result, len(case.output_shapes))
         except WorkbenchError as error:
             raise Crashed(f"{self.name} returned {type(result).__name__}: {error}") from None
-        return Result(outputs, ran, seconds, damage=damage)
+        return Result(outputs, ran, seconds, damage=(*watched.all_damage(), *damage))
 
     def source(self) -> str:
         return variable_name(self, self.function)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.user.other_arrays import as_cupy, as_jax
 from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array, as_array
 from workbench.tensors.buffer import GUARD
@@ -13,7 +14,7 @@ _ALIGNMENT = 64
 
 
 class Loan:
-    """One tensor, in memory that is otherwise filled with `pattern`, with a guard band after it."""
+    """One tensor, in memory that is otherwise filled with `pattern`, between two guard bands."""
 
     def __init__(self, spec: Spec, values: Array | None, pattern: int, library: str) -> None:
         self.spec, self._dtype = spec, np.dtype(spec.plain)
@@ -21,20 +22,24 @@ class Loan:
         reaches = [(n - 1) * step for n, step in zip(spec.shape, self._strides, strict=True)]
         self._offset = spec.offset - sum(each for each in reaches if each < 0)
         length = (spec.offset + sum(map(abs, reaches)) + 1) * self._dtype.itemsize
-        length += GUARD - length % 8
+        self._nbytes, length = length, length + 2 * GUARD - length % 8
         room = np.full((length + _ALIGNMENT) // 2, pattern, np.uint16).view(np.uint8)
         start = -room.ctypes.data % _ALIGNMENT
         self._memory: Any = room[start : start + length]
         if values is not None:
             self._view(self._memory)[...] = values.reshape(spec.shape)
         self._before = self._memory.copy()
-        self.tensor = self._on_device() if library == "torch" else self._view(self._memory)
+        self.tensor: Any = self._on_device() if library == "torch" else self._view(self._memory)
+        if library == "cupy":
+            self._memory, self.tensor = as_cupy(self._memory, self.tensor)
+        elif library == "jax":
+            self.tensor = as_jax(self.tensor)
 
     def _view(self, memory: Array, dtype: Any = None) -> Array:
         size = self._dtype.itemsize
         strides = [step * size for step in self._strides]
         return np.ndarray(
-            self.spec.shape, dtype or self._dtype, memory.data, self._offset * size, strides
+            self.spec.shape, dtype or self._dtype, memory.data, GUARD + self._offset * size, strides
         )
 
     def _on_device(self) -> Any:
@@ -46,14 +51,18 @@ class Loan:
             raise Unsupported(
                 f"PyTorch cannot use the device {self.spec.device}: {error}"
             ) from None
-        typed = self._memory.view(getattr(torch, self.spec.plain, torch.uint8))
+        # By DLPack it gets a storage of its own, without the guards, as the user's tensor had.
+        inside = torch.from_dlpack(self._memory[GUARD : GUARD + self._nbytes])
+        typed = inside.view(getattr(torch, self.spec.plain, torch.uint8))
         view = typed.as_strided(self.spec.shape, self._strides, self._offset)
         return view.detach().requires_grad_(self.spec.requires_grad)
 
     def is_under(self, result: Any) -> bool:
         """The result is this tensor, or a view of it."""
         if is_torch(result) and is_torch(self.tensor):
-            return result.untyped_storage().data_ptr() == self._memory.data_ptr()
+            return result.untyped_storage().data_ptr() == self._memory.data_ptr() + GUARD
+        if hasattr(result, "__cuda_array_interface__") and hasattr(self.tensor, "base"):
+            return getattr(result.data, "mem", None) is self.tensor.data.mem
         return isinstance(result, np.ndarray) and np.may_share_memory(result, self.tensor)
 
     def returned(self) -> tuple[Array, Array, bool]:

@@ -61,6 +61,10 @@ class SourceKernel(Backend):
             isinstance(name, str | None), f"name={name!r} must be the name of a kernel function."
         )
         check_functions(args=given["args"], weights=given["weights"])
+        is_described = given["args"] or cls.language == "opencl"  # which has a usual call
+        require(
+            is_described, "args= must say what to pass, as in args=lambda k: [k.x, k.y, k.x.numel]."
+        )
         one_of("padding", given["padding"], ("any", "zero"))
         one_of("gaps", given["gaps"], (True, False))
         if "include" in given:
