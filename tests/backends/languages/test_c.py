@@ -58,7 +58,7 @@ def test_a_static_template_is_reached_without_the_rest_of_its_engine(checked):
     source = """#include <vector>
     void elsewhere();
     void unused() { elsewhere(); }
-    namespace engine { template <class T, int N> static void f(const T *x, T *y, size_t n) {
+    namespace engine { template <class T, int N> static void f(const T *x, T *y, std::size_t n) {
         std::vector<T> copy(x, x + n);
         for (auto each : copy) *y++ = each * N;
     } }"""
