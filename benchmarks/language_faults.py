@@ -12,7 +12,7 @@ from benchmarks.faults import Fault
 
 SOURCES = {
     "c": """#include <math.h>
-void rms_norm(const T *x, const T *gamma, T *y, int rows, int n, int pack, float eps) {
+void rms_norm(const real *x, const real *gamma, real *y, int rows, int n, int pack, float eps) {
     for (int row = 0; row < rows; row++) {
         const int first = row / pack * n * pack + row % pack;
         float sum = 0;
@@ -40,9 +40,9 @@ void rms_norm(const __fp16 *x, const __fp16 *gamma, __fp16 *y, int rows, int n, 
     "glsl": """#version 450
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 layout(local_size_x = 16) in;
-layout(binding = 0) readonly buffer X { T x[]; };
-layout(binding = 1) readonly buffer G { T gamma[]; };
-layout(binding = 2) buffer Y { T y[]; };
+layout(binding = 0) readonly buffer X { real x[]; };
+layout(binding = 1) readonly buffer G { real gamma[]; };
+layout(binding = 2) buffer Y { real y[]; };
 layout(push_constant) uniform P { int rows, n, pack; float eps; };
 void main() {
     const int row = int(gl_GlobalInvocationID.x), first = row / pack * n * pack + row % pack;
@@ -50,11 +50,11 @@ void main() {
     float sum = 0;
     for (int i = 0; i < n; i++) sum += float(x[first + i * pack]) * float(x[first + i * pack]);
     const float scale = inversesqrt(sum / n + eps);
-    for (int j = 0; j < n; j++) y[first + j * pack] = T(x[first + j * pack] * scale * gamma[j]);
+    for (int j = 0; j < n; j++) y[first + j * pack] = real(x[first + j * pack] * scale * gamma[j]);
 }""",
     "cuda": """#include <cuda_bf16.h>
 #include <cuda_fp16.h>
-__global__ void rms_norm(const T *x, const T *gamma, T *y, int rows, int n, int pack, float eps) {
+__global__ void rms_norm(const real *x, const real *gamma, real *y, int rows, int n, int pack, float eps) {
     extern __shared__ float sums[];
     const int t = threadIdx.x, first = blockIdx.x / pack * n * pack + blockIdx.x % pack;
     float sum = 0;
@@ -119,7 +119,7 @@ def kernel(language: str, source: str | None = None) -> Any:
     source = source or SOURCES[language]
 
     def flags(k):
-        return f"-DT={_TYPES[language].get(k.x.dtype) or k.skip(f'no {k.x.dtype}')}"
+        return f"-Dreal={_TYPES[language].get(k.x.dtype) or k.skip(f'no {k.x.dtype}')}"
 
     def unpacked(k):
         return arguments(k) if k.x.pack == 1 else k.skip("only pack 1")
@@ -176,7 +176,7 @@ LANGUAGE_FAULTS = [
         "a prefetch reads before the start",
         "out_of_bounds",
         "float sum = 0;",
-        "float sum = 0; ((volatile const T *)x)[first - 1];",
+        "float sum = 0; ((volatile const real *)x)[first - 1];",
     ),
     fault("c", "the sum starts at 1", "term", "int i = 0", "int i = 1"),
     fault("c", "the last row is left out", "unwritten", "row < rows", "row < rows - 1"),

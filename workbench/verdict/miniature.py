@@ -40,7 +40,9 @@ def miniature(large: Oracle, base: Case) -> Miniature | None:
             break
         fewer = _ROWS if length > 2 * _ROWS else 1
         pairs = zip(base.input_shapes, case.input_shapes, strict=True)
-        shapes = [tuple(fewer if n == length else m for n, m in zip(*p, strict=True)) for p in pairs]
+        shapes = [
+            tuple(fewer if n == length else m for n, m in zip(*p, strict=True)) for p in pairs
+        ]
         with suppress(WorkbenchError):
             smaller = case.replace(inputs=shapes)
             if _structure(program_of(smaller)) == _structure(large.program):
@@ -49,7 +51,9 @@ def miniature(large: Oracle, base: Case) -> Miniature | None:
         return None
 
     def resized(layouts: Any, shapes: Any) -> Any:
-        return tuple(replace(x, shape=s, strides=None) for x, s in zip(layouts, shapes, strict=True))
+        return tuple(
+            replace(x, shape=s, strides=None) for x, s in zip(layouts, shapes, strict=True)
+        )
 
     placement = replace(
         large.placement,
@@ -57,4 +61,6 @@ def miniature(large: Oracle, base: Case) -> Miniature | None:
         outputs=resized(large.placement.outputs, case.output_shapes),
     )
     ours, theirs = ([*each.live, *mutants(each)] for each in (large.program, program))
-    return Miniature(Oracle(rounded(case, placement), placement), dict(zip(ours, theirs, strict=True)))
+    return Miniature(
+        Oracle(rounded(case, placement), placement), dict(zip(ours, theirs, strict=True))
+    )

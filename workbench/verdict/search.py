@@ -83,7 +83,9 @@ class Search:
         if self._is_small or not self.may_shrink:
             return None
         small = self._recalled("miniature", lambda: miniature(self.own, self._base))
-        return (Search(small.oracle, self.precision, self.run, False), small.twins) if small else None
+        return (
+            (Search(small.oracle, self.precision, self.run, False), small.twins) if small else None
+        )
 
     def oracle(self, case: Case) -> Oracle:
         return Oracle(rounded(case, self.own.placement), self.own.placement)

@@ -29,6 +29,7 @@ def checked(needs):
 def test_a_file_with_host_code_builds_and_says_what_its_kernel_takes():
     source = """#include <stdint.h>
     #include <vector>
+    #define id 1
     template <class T> __global__ void f(const T *__restrict__ x, uint3 size, int64_t n) {}
     int main() { std::vector<float> x; f<float><<<1, 1>>>(x.data(), {}, 0); }"""
     try:

@@ -83,7 +83,7 @@ def test_it_has_a_cell_magic(language, rest, needs):
     needs(language)
     shell = InteractiveShell(user_ns={"case": LAYER, "arguments": arguments})
     wb.load_ipython_extension(shell)
-    settings, source = f"args=arguments, flags='-DT=float'{rest}", SOURCES[language]
+    settings, source = f"args=arguments, flags='-Dreal=float'{rest}", SOURCES[language]
     assert shell.run_cell(f"%%{language} mine case, {settings}\n{source}").result.verdict == "pass"
     assert shell.run_cell(f"%%{language} mine {settings}\n{source}").success
     source = source.replace("sum = 0", "sum = oops")

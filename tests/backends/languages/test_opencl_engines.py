@@ -30,7 +30,10 @@ def images(k):
     return [k.image(k.x), k.image(scales), k.image(k.y), k.x.w]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16s"])
+# OpenCL lets a write to an image of halves truncate, and NVIDIA's does.
+@pytest.mark.parametrize(
+    "precision", ["fp32", wb.Precision(storage="float16", rounding="truncate")], ids=str
+)
 def test_images_hold_blocks_side_by_side(checked, precision):
     call = {"options": PACKED | {"precision": precision}, "args": images, "padding": "zero"}
     assert checked(SCALE, IMAGES, global_size=(20, 3), **call).verdict == "pass"
@@ -96,7 +99,8 @@ RELU = wb.case("ReLU", (32,))
 
 def test_half_runs_on_any_device(checked):
     call = {"options": {"precision": "fp16a"}, "args": lambda k: [k.x], "global_size": 8}
-    assert checked(RELU, HALF, "narrow", **call).verdict == "pass"
+    report = checked(RELU, HALF, "narrow", **call)
+    assert report.verdict == "pass", report
     report = checked(RELU, HALF.replace("mad(v", "mad(w"), "narrow", **call)
     assert "kernel.cl:5:" in report.log and report.log.count("error:") == 1, report.log
 

@@ -33,21 +33,17 @@ _TYPES = [
 # whether it is a pointer, and its place in _TYPES counted from 1.
 _TRAITS = """#line 1 "name="
 struct __half; struct __half2; struct __nv_bfloat16; struct __nv_bfloat162;
-namespace workbench {
-template <class T> struct id { enum { n = 0 }; };
-template <class T> struct id<const T> : id<T> {};
-template <class T> struct id<T *> { enum { n = 100 + id<T>::n % 100 * (id<T>::n < 100) }; };
-template <class T> struct id<T *__restrict__> : id<T *> {};
-"""
-_TRAITS += "".join(
-    f"template <> struct id<{each[0]}> {{ enum {{ n = {n} }}; }};\n"
+template <class T_> struct wb_id { enum { n_ = 0 }; };
+template <class T_> struct wb_id<const T_> : wb_id<T_> {};
+template <class T_> struct wb_id<T_ *> { enum { n_ = 100 + wb_id<T_>::n_ * (wb_id<T_>::n_ < 100) }; };
+template <class T_> struct wb_id<T_ *__restrict__> : wb_id<T_ *> {};
+template <int...> struct wb_list {};
+template <class... T_> __device__ wb_list<(1000 * (int)sizeof(T_) + wb_id<T_>::n_)...> wb_of(void (*)(T_...));
+template <class T_> __global__ void wb_traits() {}
+""" + "".join(
+    f"template <> struct wb_id<{each[0]}> {{ enum {{ n_ = {n} }}; }};\n"
     for n, each in enumerate(_TYPES, 1)
 )
-_TRAITS += """template <int...> struct list {};
-template <class... T> __device__ list<(1000 * (int)sizeof(T) + id<T>::n)...> of(void (*)(T...));
-template <class T> __global__ void traits() {}
-}
-"""
 _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 # NVRTC has none of C's headers, though it has most of their functions. This stands in for each.
 _HEADER = """#ifndef WORKBENCH_HEADER
@@ -135,7 +131,7 @@ def _compiled(source: Source, architecture: str, headers: list[str]) -> Kernel:
     try:
         asked = [
             f"&{name}".encode(),
-            f"&workbench::traits<decltype(workbench::of(&{name}))>".encode(),
+            f"&wb_traits<decltype(wb_of(&{name}))>".encode(),
         ]
         for each in asked:
             nvrtc.nvrtcAddNameExpression(program, each)

@@ -196,9 +196,10 @@ class OpenCLDevice(Device):
     def build(self, source: Source) -> Kernel:
         flags = ("-cl-kernel-arg-info", *source.flags)
         files = saved(c_text.included(source.text, source.flags))
+        headers = [Path(each).read_text("utf-8", "replace") for each in files]
         # The drivers' caches, and ours, must see that an included file has changed.
         stamp = f"// {sum(files.values())}\n" if files else ""
-        text = self._buildable(stamp + FIRST_LINE + source.text, source.entry, flags)
+        text = self._buildable(stamp + FIRST_LINE + source.text, source.entry, flags, headers)
         kernel = chosen(self.program(text, flags), source.entry)
 
         def ask(probe: str) -> list[int]:
@@ -207,7 +208,9 @@ class OpenCLDevice(Device):
         parameters = [parameter(pyopencl(), kernel, i, text, ask) for i in range(kernel.num_args)]
         return Kernel(kernel.function_name, kernel, parameters, files)
 
-    def _buildable(self, text: str, entry: str | None, flags: tuple[str, ...]) -> str:
+    def _buildable(
+        self, text: str, entry: str | None, flags: tuple[str, ...], headers: list[str]
+    ) -> str:
         """The text as it is; or else with what this device needs to build it."""
 
         def is_another_kernel(each: c_text.Definition) -> bool:
@@ -220,12 +223,12 @@ class OpenCLDevice(Device):
                 return error
             return None
 
-        if not (failure := crash(text)):
+        if not crash(text):
             return text
         # With our first flag, NVIDIA cannot build a kernel of no arguments. So each is given one.
-        text, words = _NO_ARGUMENTS.sub(r"\1int unused)", text), " ".join([text, *flags])
+        text, words = _NO_ARGUMENTS.sub(r"\1int unused)", text), " ".join([text, *flags, *headers])
         forms = [text]
-        if "half" in failure.log and "cl_khr_fp16" not in self.device.extensions:
+        if "half" in words and "cl_khr_fp16" not in self.device.extensions:
             forms += [c_text.without(text, is_another_kernel)] if entry else []
             if not crash(opencl_half.prelude(_HALF_TRIAL) + _HALF_TRIAL, ()):
                 forms = [opencl_half.prelude(words) + each for each in forms]

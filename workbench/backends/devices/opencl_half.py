@@ -33,6 +33,9 @@ def prelude(text: str) -> str:
     lines = [f"typedef half half{n} __attribute__((ext_vector_type({n})));" for n in _WIDTHS[1:]]
     lines += [f"#define as_half{n}(v) __builtin_astype(v, half{n})" for n in _WIDTHS]
     for n in _WIDTHS:
+        for bits in (f"short{n}", f"ushort{n}"):  # macros for PoCL, and functions for NVIDIA
+            own = f"{_OURS} {bits} as_{bits}(half{n} a) {{ return __builtin_astype(a, {bits}); }}"
+            lines += [f"#ifndef as_{bits}", own, "#endif"] * (f"as_{bits}" in words)
         lines += [
             f"{_OURS} {result} {name}({parameters}) {{ {body}; }}"
             for result, name, parameters, body in _functions(n)
@@ -72,7 +75,7 @@ def _functions(n: str) -> Iterator[tuple[str, str, str, str]]:
         test = f"{name}({cast('a')})"
         yield mask + n, name, f"{half} a", f"return {cast(test, mask)}"
     for bits in ("short", "ushort"):
-        chosen = f"select(as_short{n}(a), as_short{n}(b), c)"
+        chosen = f"select(__builtin_astype(a, short{n}), __builtin_astype(b, short{n}), c)"
         yield half, "select", f"{half} a, {half} b, {bits}{n} c", f"return as_{half}({chosen})"
     if int(n or 1) <= 4:
         yield "half", "dot", f"{half} a, {half} b", f"return dot({cast('a')}, {cast('b')})"
@@ -80,7 +83,7 @@ def _functions(n: str) -> Iterator[tuple[str, str, str, str]]:
         load = f"return as_{half}(vload{n}(i, (const {space} ushort *)p))"
         yield half, f"vload{n}", f"size_t i, const {space} half *p", load
         if space != "constant":
-            store = f"vstore{n}(as_ushort{n}(a), i, ({space} ushort *)p)"
+            store = f"vstore{n}(__builtin_astype(a, ushort{n}), i, ({space} ushort *)p)"
             yield "void", f"vstore{n}", f"{half} a, size_t i, {space} half *p", store
     if n == "4":
         for sampler, place in (
