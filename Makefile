@@ -6,7 +6,7 @@ BIN := .venv/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/pytest --nbval -n 2 --dist loadscope --no-loadscope-reorder
 
-.PHONY: env lab demo test test-full lint notebooks score bench
+.PHONY: env lab demo test test-full test-languages lint notebooks score bench
 
 env: .venv/.built
 
@@ -31,6 +31,11 @@ test: env
 
 test-full: env
 	$(PYTEST) --full
+
+# With these tools missing, it fails where `make test` would skip. CUDA's tests run if there is a GPU.
+test-languages: env
+	$(BIN)/pip install --quiet "triton>=3.6"
+	WORKBENCH_TEST_LANGUAGES="c neon glsl triton" $(PYTEST) --full tests/backends/languages notebooks/10_languages.ipynb
 
 lint: env
 	$(BIN)/ruff check .

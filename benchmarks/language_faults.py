@@ -201,7 +201,7 @@ LANGUAGE_FAULTS = [
     fault("glsl", "the mean divides by n - 1", "scale", "sum / n", "sum / (n - 1)"),
     fault("cuda", "the tree skips its last step", "term", "step; step", "step > 1; step"),
     fault("cuda", "one element is written past the end", "out_of_bounds", "j < n", "j <= n"),
-    fault("cuda", "each thread stores only once", "unwritten", "j += 64", "j += n"),
+    fault("cuda", "each thread stores only once", "tail", "j += 64", "j += n"),
     fault(
         "triton",
         "the store has no mask",

@@ -245,7 +245,7 @@ def _plain(job: Job, case: FunctionCase, views: bool) -> Job:
     inputs = tuple(map(plain, placement.inputs, (spec.plain for spec in case.specs)))
     is_double = {spec.dtype for spec in case.specs if spec.varies} == {"float64"}
     outputs = tuple(
-        plain(layout, cast or ("float64" if is_double else layout.dtype))
+        plain(layout, "float64" if is_double and cast in (None, "float64") else layout.dtype)
         for layout, cast in zip(placement.outputs, case.casts, strict=True)
     )
     return replace(job, placement=replace(placement, inputs=inputs, outputs=outputs))

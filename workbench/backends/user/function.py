@@ -1,5 +1,6 @@
 """Any Python callable as a back end."""
 
+import sys
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from workbench.backends.process.parcel import Parcel
 from workbench.backends.process.worker import running
 from workbench.backends.user.direct_call import called
 from workbench.backends.user.triton_launches import watching
-from workbench.errors import Crashed, WorkbenchError
+from workbench.errors import Crashed, Raised, WorkbenchError
 from workbench.numerics.arrays import Array, as_array
 from workbench.tensors.layout import widened
 from workbench.testcases.function_case import FunctionCase
@@ -40,6 +41,15 @@ class Function(Backend):
         )
 
     def execute(self, job: Job) -> Result:
+        had_triton = "triton" in sys.modules
+        try:
+            return self._execute(job)
+        except Raised:  # if it imported Triton only now, its launches were not yet watched
+            if had_triton or "triton" not in sys.modules:
+                raise
+        return self._execute(job)
+
+    def _execute(self, job: Job) -> Result:
         ran, case = self.ran(job), job.case
         if isinstance(case, FunctionCase):
             kernel = self.function.opened() if isinstance(self.function, Parcel) else self.function

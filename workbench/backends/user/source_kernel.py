@@ -112,7 +112,7 @@ class SourceKernel(Backend):
         return not self.contiguous
 
     def functions(self) -> tuple[Any, ...]:
-        return (*filter(callable, self.given.values()), None)
+        return tuple(filter(callable, self.given.values()))
 
     def source(self) -> str:
         return variable_name(self)
