@@ -78,7 +78,7 @@ def one_row(x, gamma, y, n, eps, BLOCK: tl.constexpr):
     i = tl.arange(0, BLOCK)
     at = tl.program_id(0) * n + i
     v = tl.load(x + at, mask=i < n, other=0.0).to(tl.float32)
-    scale = 1 / tl.sqrt(tl.sum(v * v) / n + eps)
+    scale = 1 / tl.sqrt((v * v).sum() / n + eps)
     tl.store(y + at, v * scale * tl.load(gamma + i, mask=i < n), mask=i < n)
 
 def rms_norm(x, gamma, eps):

@@ -62,6 +62,7 @@ def launch(run: Callable[..., Any], kernel: Any, given: dict[str, Any], damage: 
         replace(interpreter, "_patch_lang", prepare)
         for kind in (jit.JITFunction, interpreter.InterpretedFunction):
             replace(kind, "__call__", call)
+        replace(jit.JITFunction, "__get__", _as_a_method)
         for name in _ARITHMETIC:
             replace(builder, name, partial(_in_float32, getattr(builder, name)))
         replace(builder, "cast_impl", partial(_cast, builder.cast_impl))
@@ -71,6 +72,11 @@ def launch(run: Callable[..., Any], kernel: Any, given: dict[str, Any], damage: 
             replace(builder, name, partial(_checked, getattr(builder, name), name, given, damage))
         with _unwrapped():
             return run(_interpreted(kernel.fn))
+
+
+def _as_a_method(function: Any, owner: Any, kind: Any = None) -> Any:
+    """For x.sum(), which only Triton's compiler would bind."""
+    return partial(function, owner) if isinstance(owner, tl.tensor) else function
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A user's GLSL compute shader, on Vulkan."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
 from typing import Any, ClassVar
@@ -15,9 +15,7 @@ from workbench.backends.devices.work_sizes import as_sizes
 from workbench.backends.user.call import Call
 from workbench.backends.user.source_kernel import SourceKernel
 from workbench.errors import Crashed
-from workbench.numerics.precision import Precision
 from workbench.tensors.placement import Placement
-from workbench.testcases.case import Case
 
 _MESA_ITERATIONS = 65_535
 
@@ -40,10 +38,6 @@ class GLSLKernel(SourceKernel):
 
     def found(self) -> Device:
         return vulkan_device(self.device)
-
-    def declares(self, case: Case, precision: Precision) -> Precision:
-        """Vulkan lets sin, cos and log be 2^-11 off, and has no other kind."""
-        return replace(precision, functions="fast")
 
     def sizes(self, call: Call, given: Mapping[str, Any]) -> dict[str, Any]:
         size = (
