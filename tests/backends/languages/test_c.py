@@ -16,7 +16,7 @@ def plain(k):
     return [k.x, k.y, k.x.numel]
 
 
-@pytest.fixture(params=[None, "aarch64"])
+@pytest.fixture(params=[None, pytest.param("aarch64", marks=pytest.mark.full)])
 def checked(request, needs):
     needs("neon" if request.param else "c")
 

@@ -17,7 +17,7 @@ from benchmarks.language_faults import (
 )
 from workbench.backends.process.worker import WORKER
 
-COMPILED = ["c", "neon", "glsl", "cuda"]
+COMPILED = ["c", pytest.param("neon", marks=pytest.mark.full), "glsl", "cuda"]
 QUICK = ("c: the sum starts at 1", "neon: the sum has no tail", "glsl: a store starts at -1")
 
 
@@ -66,6 +66,7 @@ def test_a_compile_error_has_the_users_line(language):
     assert report.verdict == "crash" and f"{report.backend.file}:{line}:" in report.log, report
 
 
+@pytest.mark.full
 def test_a_failure_becomes_a_test(language, tmp_path):
     faulty = kernel(language, SOURCES[language].replace("+ eps", "+ 1"))
     wb.check(LAYER, faulty, precision="fp16s").to_test(tmp_path / "test_it.py")
@@ -130,6 +131,7 @@ void halves(const _Float16 *a, const _Float16 *b, _Float16 *y, int n) {
 }"""
 
 
+@pytest.mark.full
 def test_half_arithmetic_has_the_bits_of_a_real_processor(needs, opencl):
     """Our fp16a, and `half` on a device without it, against aarch64's own instructions."""
     needs("neon")

@@ -110,6 +110,7 @@ def test_a_file_builds_though_another_kernel_needs_more_of_half(checked):
     assert checked(RELU, source, "wide", args=lambda k: [k.x], global_size=32).verdict == "pass"
 
 
+@pytest.mark.full
 def test_a_file_and_its_headers_are_followed(checked, tmp_path):
     file, verdicts = tmp_path / "relu.cl", []
     file.write_text(

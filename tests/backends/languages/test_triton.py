@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from benchmarks.language_faults import LAYER, SOURCES, defined, kernel, reference
+from benchmarks.language_faults import FUNCTION, LAYER, SOURCES, defined, kernel, reference
 
 pytestmark = pytest.mark.full
 
@@ -61,6 +61,13 @@ def test_the_interpreter_names_a_read_that_changes_nothing(needs):
     source = SOURCES["triton"].replace("gamma + i, mask=i < n", "gamma + i")
     message = checked("cpu", source).findings[0].message
     assert ".py:11 `tl.store(" in message and "reads index 67 of gamma, which has 67" in message
+
+
+def test_an_endless_kernel_is_stopped(needs):
+    needs("triton")
+    source = SOURCES["triton"].replace("    at = ", "    while n > 0:\n        i += 1\n    at = ")
+    report = wb.check(FUNCTION, wb.backend(kernel("triton", source), timeout=0.5))
+    assert "out of time" in report.findings[0].message
 
 
 PRODUCT = """import torch

@@ -86,10 +86,10 @@ def running(timeout: float) -> Iterator[None]:
 
 
 @contextmanager
-def building() -> Iterator[None]:
-    """Around a build that happens while a kernel is `running`."""
+def uncounted(slowdown: float | None = None) -> Iterator[None]:
+    """While a kernel is `running`: around a build, or an interpreter that gets so many times as long."""
     left = _deadline and max(_deadline - time.monotonic(), 0.001)
-    _set_alarm(None)
+    _set_alarm(left and slowdown and left * slowdown)
     try:
         yield
     finally:

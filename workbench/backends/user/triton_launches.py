@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from workbench.backends.process.worker import building
+from workbench.backends.process.worker import uncounted
 from workbench.backends.user.lending import Loan
 from workbench.errors import Raised
 from workbench.numerics.arrays import Array, type_name
@@ -19,6 +19,7 @@ from workbench.testcases.signatures import uses
 from workbench.testcases.spec import Spec, is_torch
 
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty")
+_SLOWDOWN = 10  # of the time limit, for each interpreted launch
 
 
 @dataclass
@@ -69,7 +70,7 @@ def _replacements(watched: Watched) -> Iterator[tuple[Any, str, Any]]:
                 return compiled(kernel, *args, **keywords)
             except CompilationError as error:
                 raise Raised("The kernel did not build.", _log(error, kernel)) from None
-        return triton_interpreter.launch(
+        return uncounted(_SLOWDOWN)(triton_interpreter.launch)(
             lambda own: interpreted(own, *args, **keywords),
             kernel,
             given if _are_on_the_host(given) else {},
@@ -85,7 +86,7 @@ def _replacements(watched: Watched) -> Iterator[tuple[Any, str, Any]]:
     yield from ((JITFunction, "run", run), (InterpretedFunction, "run", run))
     yield Autotuner, "_bench", timed
     if hasattr(JITFunction, "_do_compile"):
-        yield JITFunction, "_do_compile", building()(JITFunction._do_compile)
+        yield JITFunction, "_do_compile", uncounted()(JITFunction._do_compile)
 
 
 def _tensors(kernel: Any, args: Any, keywords: Any) -> dict[str, Any]:
