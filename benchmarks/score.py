@@ -6,7 +6,7 @@ from collections import Counter
 from importlib.util import find_spec
 
 import workbench as wb
-from benchmarks import correct
+from benchmarks import correct, language_faults
 from benchmarks.faults import FAULTS, PRECISIONS
 from benchmarks.value_faults import VALUE_FAULTS
 from workbench.progress import progress_bar
@@ -48,12 +48,15 @@ def correct_runs():
 
 def main():
     is_short = False
-    for title, faults in CATALOGUES.items():
+    languages = {"faults in C, NEON, GLSL, CUDA and Triton": language_faults.runnable()}
+    for title, faults in (CATALOGUES | languages).items():
         tally = score_faults(faults)
         print(f"\n{len(faults)} {title}\n")
         print("| Precision | Runs | Caught | Right kind first | Caught by ncnn's epsilon |")
         print("|---|---|---|---|---|")
         for precision, counts in tally.items():
+            if not counts:
+                continue
             shares = (
                 f"{counts[k]} ({counts[k] / counts['faults']:.1%})"
                 for k in ("caught", "named", "epsilon")

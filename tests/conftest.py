@@ -1,11 +1,13 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for the tests that import onnxruntime
 SLOW_FILES = ("tests/kernels/", "tests/layers/test_against_ncnn", "tests/views/", "notebooks/")
+LANGUAGE_TOOLS = ("cc", "aarch64-linux-gnu-gcc", "qemu-aarch64", "glslangValidator")
 
 
 def pytest_addoption(parser):
@@ -13,6 +15,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in (each for each in items if each.path.name == "10_languages.ipynb"):
+        item.add_marker(pytest.mark.full)
+        if missing := [each for each in LANGUAGE_TOOLS if not shutil.which(each)]:
+            item.add_marker(pytest.mark.skip(reason=f"it needs {', '.join(missing)}"))
     if not config.getoption("--full"):
         slow = [item for item in items if item.get_closest_marker("full")]
         config.hook.pytest_deselected(items=slow)

@@ -9,8 +9,9 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - name: Install a Vulkan device and Oclgrind (the runner has Chrome)
-        run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers libvulkan1 oclgrind
+      - name: Install a Vulkan device, Oclgrind and the compilers (the runner has Chrome)
+        run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers libvulkan1 oclgrind g++-aarch64-linux-gnu qemu-user glslang-tools
       - run: make lint
       - run: make test
+      - run: make test-languages
       - run: make score

@@ -23,8 +23,8 @@ from workbench.reports.report import Finding
 from workbench.testcases.case import Case
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import rounded
-from workbench.verdict.miniature import miniature
 from workbench.verdict.format_data import format_data, has_formats
+from workbench.verdict.miniature import miniature
 from workbench.verdict.observation import Observation, admits, rms
 from workbench.verdict.probes import Probes, probes_of
 from workbench.verdict.recipes import RECIPES, ordinary

@@ -49,6 +49,7 @@ _LATE = 1  # the status with which faulthandler exits
 _in_worker = False
 _nowhere = -1  # in the worker: a descriptor of the null device
 _modified: dict[str, int] = {}  # in the worker: when each of the user's modules was last saved
+_deadline: float | None = None  # in the worker: of the kernel that is running
 _seen: set[str] = set()
 
 
@@ -60,11 +61,20 @@ def in_worker() -> bool:
     return _in_worker
 
 
+def watch(file: str) -> None:
+    """A process cannot load a library twice. So the worker is replaced once this file changes."""
+    _modified.setdefault(file, _saved_at(file))
+
+
+def retire() -> None:
+    """The worker is replaced before its next call."""
+    _modified[os.devnull] = -1
+
+
 @contextmanager
 def running(timeout: float) -> Iterator[None]:
     """Around a kernel, but not its build: the worker exits when the time is up, even without the GIL."""
-    if _in_worker:
-        faulthandler.dump_traceback_later(timeout, exit=True, file=_nowhere)
+    _set_alarm(timeout)
     try:
         yield
     except (Crashed, Unsupported):
@@ -72,8 +82,28 @@ def running(timeout: float) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         raise _raised(error) from error
     finally:
-        if _in_worker:
-            faulthandler.cancel_dump_traceback_later()
+        _set_alarm(None)
+
+
+@contextmanager
+def uncounted(slowdown: float | None = None) -> Iterator[None]:
+    """While a kernel is `running`: around a build, or an interpreter that gets so many times as long."""
+    left = _deadline and max(_deadline - time.monotonic(), 0.001)
+    _set_alarm(left and slowdown and left * slowdown)
+    try:
+        yield
+    finally:
+        _set_alarm(left)
+
+
+def _set_alarm(seconds: float | None) -> None:
+    global _deadline
+    if _in_worker and seconds:
+        _deadline = time.monotonic() + seconds
+        faulthandler.dump_traceback_later(seconds, exit=True, file=_nowhere)
+    elif _in_worker:
+        _deadline = None
+        faulthandler.cancel_dump_traceback_later()
 
 
 def guarded_call(function: Callable[..., Outcome], *arguments: Any) -> Outcome:
@@ -136,7 +166,7 @@ class Worker:
             try:
                 self._pipe.send((task, sys.path, _folder()))
                 if not self._pipe.poll(timeout + _BUILD_SECONDS):
-                    raise _death(_LATE, True, timeout, self._printed())
+                    raise death(_LATE, True, timeout, self._printed())
                 outcome, error = self._pipe.recv()
             except (EOFError, ConnectionError):
                 with suppress(subprocess.TimeoutExpired):  # a kernel may only have closed the pipe
@@ -148,7 +178,7 @@ class Worker:
                 if was_used and process.returncode == -signal.SIGKILL:  # perhaps while it was idle
                     return self.call(task, timeout)
                 is_late = time.monotonic() - start >= timeout
-                raise _death(process.returncode, is_late, timeout, log) from None
+                raise death(process.returncode, is_late, timeout, log) from None
             except (
                 BaseException
             ):  # an interrupt or a hang: its answer must not go to the next caller
@@ -228,7 +258,7 @@ class Worker:
         return _ERROR_COUNT.sub("", text)
 
 
-def _death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
+def death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
     if is_late and status == _LATE:
         return Crashed(f"The kernel ran out of time: it was stopped after {timeout:g} s.", log)
     if status >= 0:
@@ -301,12 +331,12 @@ def follow_parent(parent: int) -> None:
     """End this process when its parent ends, however that happens."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt stops
 
-    def watch() -> None:
+    def wait() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _serve(task: bytes, path: list[str], folder: str) -> Any:

@@ -1,5 +1,6 @@
 """Any Python callable as a back end."""
 
+import sys
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,8 @@ from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.process.parcel import Parcel
 from workbench.backends.process.worker import running
 from workbench.backends.user.direct_call import called
-from workbench.errors import Crashed, WorkbenchError
+from workbench.backends.user.triton_launches import watching
+from workbench.errors import Crashed, Raised, WorkbenchError
 from workbench.numerics.arrays import Array, as_array
 from workbench.tensors.layout import widened
 from workbench.testcases.function_case import FunctionCase
@@ -27,7 +29,7 @@ class Function(Backend):
         return not self.contiguous
 
     def prepared(self, job: Job) -> tuple[Backend, Job]:
-        """One that cannot travel, such as a Triton kernel from a notebook, runs in this process."""
+        """One that cannot travel, such as a handle to a library, runs in this process."""
         if not (self.isolate and isinstance(job.case, FunctionCase)):
             return self, job
         bare = replace(job, case=replace(job.case, reference=None, given={}))
@@ -39,6 +41,15 @@ class Function(Backend):
         )
 
     def execute(self, job: Job) -> Result:
+        had_triton = "triton" in sys.modules
+        try:
+            return self._execute(job)
+        except Raised:  # if it imported Triton only now, its launches were not yet watched
+            if had_triton or "triton" not in sys.modules:
+                raise
+        return self._execute(job)
+
+    def _execute(self, job: Job) -> Result:
         ran, case = self.ran(job), job.case
         if isinstance(case, FunctionCase):
             kernel = self.function.opened() if isinstance(self.function, Parcel) else self.function
@@ -50,7 +61,7 @@ class Function(Backend):
         for array in (*lent.inputs, *lent.weights.values()):
             array.flags.writeable = True  # C code would not heed it, so changes are looked for
         start = time.perf_counter()
-        with running(self.timeout):
+        with watching(self.function, job.fill.output) as watched, running(self.timeout):
             result = self.function(lent, job.options)
         seconds = time.perf_counter() - start
         before = {f"input {i}": x for i, x in enumerate(case.inputs)} | dict(case.weights)
@@ -64,7 +75,7 @@ class Function(Backend):
             outputs = as_outputs(result, len(case.output_shapes))
         except WorkbenchError as error:
             raise Crashed(f"{self.name} returned {type(result).__name__}: {error}") from None
-        return Result(outputs, ran, seconds, damage=damage)
+        return Result(outputs, ran, seconds, damage=(*watched.all_damage(), *damage))
 
     def source(self) -> str:
         return variable_name(self, self.function)
