@@ -176,3 +176,18 @@ def test_a_real_fault_of_ncnn_is_found_in_a_model(written):
     )
     trace = wb.trace(model, np.ones((3, 5, 5)), precision="bf16s", backend="ncnn")
     assert trace.first_fault == "d"
+
+
+def test_a_trace_goes_on_past_an_overflow_and_its_remedy_works(written):
+    model = written(
+        "Input x 0 1 x",
+        "UnaryOp square 1 1 x a 0=4",
+        "UnaryOp root 1 1 a b 0=5",
+        "BinaryOp third 1 1 b y 0=3 1=1 2=3.0",
+    )
+    x = np.linspace(1, 1000, 64)
+    trace = wb.trace(model, x)
+    assert (trace.error, trace["square"].remedy) == (np.inf, "Keep square, root in fp32.")
+    assert 0 < trace["third"].accumulated_error == trace.mended_error < 1e-3
+    kept = wb.trace(model, x, keep=trace.mended)
+    assert (kept.first_overflow, kept.error) == (None, trace.mended_error)

@@ -38,6 +38,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--dumps", help="a folder of a device's blobs, each named after its blob")
     parser.add_argument("--dtype", choices=DTYPES, help="of raw dumps (default: float32)")
     parser.add_argument("--layout", choices=LAYOUTS, default="NCHW", help="of the dumps")
+    parser.add_argument("--keep", nargs="+", default=(), metavar="PATTERN", help="layers in fp32")
     add_strict(parser)
     parser = _model_command(
         commands,
@@ -92,6 +93,7 @@ def _trace(arguments: Namespace) -> int:
     result = trace(
         model,
         inputs,
+        keep=arguments.keep,
         dumps=arguments.dumps,
         dtype=arguments.dtype,
         layout=arguments.layout,

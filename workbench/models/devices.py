@@ -34,6 +34,7 @@ class Device:
     """Emulation, which needs no verdicts."""
 
     name = "reference"
+    can_rerun = True  # a layer in fp32, to get past an overflow
 
     def own(self, node: Node, operands: Outputs, options: Options) -> Outputs:
         """The layer's outputs on clean inputs."""

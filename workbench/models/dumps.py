@@ -33,6 +33,7 @@ class Dumps(Device):
     """Files named after blobs. A blob that has none is emulated from the last that have."""
 
     name = "dumps"
+    can_rerun = False
 
     def __init__(self, model: Graph, folder: Any, dtype: Any, layout: str, pack: int) -> None:
         self._model, self._folder = model, as_path("dumps", folder)

@@ -104,6 +104,7 @@ class Graph:
     files: tuple[Path, ...]  # that it came from, or that go with those
 
     suffix: ClassVar[str]
+    converters_clamp: ClassVar[bool] = False  # a constant that 16 bits cannot hold
 
     @cached_property
     def by_name(self) -> dict[str, Node]:

@@ -1,6 +1,7 @@
 """Models from files and back, and the samples that they are fed."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,6 +64,11 @@ def load_model(
         None if seed is None else whole_number("seed", seed, 0),
         outputs,
     )
+
+
+def is_module(model: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
 
 
 def checked_model(model: Any) -> Graph:

@@ -52,6 +52,7 @@ class Row:
     peak: float
     underflow: float
     overflow: str = ""
+    remedy: str = ""
     verdict: str = ""
     finding: str = ""
     energy: float  # of the exact output: the weight of a sample when errors are pooled
@@ -96,7 +97,7 @@ class Row:
             f"values from {self.low:.4g} to {self.high:.4g}; headroom {times(self.headroom)};"
             f" underflow {self.underflow:.2%}; SQNR {self.sqnr:.1f} dB; worst channels {self.worst_channels}"
         )
-        return "\n  ".join(filter(None, [self.headline, numbers, self.finding]))
+        return "\n  ".join(filter(None, [self.headline, numbers, self.remedy, self.finding]))
 
     def to_dict(self) -> dict[str, Any]:
         stored = [
@@ -118,6 +119,10 @@ class Trace:
     output_errors: dict[str, float]
     reports: dict[str, Report] = field(default_factory=dict)  # of the first few faulty layers
     notes: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    # The layers that ran in fp32 to get past overflows, and the output error with every remedy.
+    mended: tuple[str, ...] = ()
+    mended_error: float | None = None
     versions: Mapping[str, str] = field(default_factory=dict, metadata=UNSAVED)  # from `load`
     model: Graph | None = field(default=None, metadata=UNSAVED)
     inputs: tuple[Sample, ...] | None = field(default=None, metadata=UNSAVED)
@@ -154,7 +159,8 @@ class Trace:
             return failed
         require(
             self.model and self.inputs,
-            "A saved trace has no model: trace it again for a layer's case.",
+            "A saved trace has no model: trace it again for a layer's case. For a submodule, use"
+            " wb.case(submodule, x).",
         )
         assert self.model and self.inputs
         count = len(self.inputs)
@@ -188,6 +194,9 @@ class Trace:
                     "output_errors",
                     "first_overflow",
                     "first_fault",
+                    "keep",
+                    "mended",
+                    "mended_error",
                     "notes",
                 )
             },
@@ -201,9 +210,14 @@ class Trace:
     def __str__(self) -> str:
         worst = max(self.output_errors, key=lambda name: self.output_errors[name])
         lines = [f"output error: {percent(self.error)} in {worst}"]
-        if self.first_overflow is not None:
-            row = self[self.first_overflow]
-            lines.append(f"first overflow: {row.layer} {row.name}, in its {row.overflow}")
+        if self.mended_error not in (None, self.error):
+            lines[0] += f"; with the remedies below, {percent(self.mended_error or 0)}"
+        if self.keep:
+            lines.append(f"{len(self.keep)} kept in fp32")
+        overflows = [row for row in self.rows if row.overflow]
+        for index, row in enumerate(overflows[:_LISTED]):
+            place = f"{row.layer} {row.name}, in its {row.overflow}"
+            lines.append(f"{'next' if index else 'first'} overflow: {place}. {row.remedy}".strip())
         if self.first_fault is not None:
             row = self[self.first_fault]
             lines.append(f"first fault: {row.layer} {row.name} ({row.verdict}). {row.finding}")
@@ -211,12 +225,15 @@ class Trace:
             lines.append(
                 f"no fault: rounding explains each of the {judged} layers that were judged"
             )
-        for row in sorted(self.rows, key=lambda row: -row.own_error)[:_LISTED]:
+        finite = (row for row in self.rows if math.isfinite(row.own_error))
+        for row in sorted(finite, key=lambda row: -row.own_error)[:_LISTED]:
             if row.own_error:
                 lines.append(
                     f"own error {percent(row.own_error)}: {row.layer} {row.name}"
                     f" ({row.weight_share:.0%} from weights)"
                 )
+        if any(row.own_error for row in self.rows):
+            lines.append("a layer's own error is not its effect on the output: wb.plan gives that")
         tightest = min(self.rows, key=lambda row: row.headroom)
         lines.append(
             f"least headroom to 65504: {times(tightest.headroom)} in {tightest.layer} {tightest.name}"

@@ -1,7 +1,6 @@
 """Tracing: an exact run and a rounded run go through the model side by side."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,11 +15,16 @@ from workbench.models import measure
 from workbench.models.devices import Device, Kernels, Seen
 from workbench.models.dumps import Dumps
 from workbench.models.graph import INPUT, Graph, Node, Outputs
-from workbench.models.load import Sample, checked_model, measurable, samples
+from workbench.models.load import Sample, checked_model, is_module, measurable, samples
+from workbench.models.measure import Sums
+from workbench.models.overflow import clamped, keeping, overflow_in
+from workbench.models.patterns import matching
+from workbench.models.rows import add_row, measured
 from workbench.models.run import Runs
 from workbench.models.steps import (
     EXACT,
     REFERENCE,
+    Blobs,
     advance,
     for_case,
     masked,
@@ -29,8 +33,7 @@ from workbench.models.steps import (
     step,
     storage,
 )
-from workbench.models.trace import FAULTY, VERDICTS, Maps, Row, Trace, percent
-from workbench.numerics.arrays import Array
+from workbench.models.trace import FAULTY, Row, Trace, percent
 from workbench.numerics.formats import FLOAT32
 from workbench.numerics.precision import Precision
 from workbench.options import Options
@@ -38,17 +41,15 @@ from workbench.progress import progress_bar
 from workbench.reports.report import Report
 
 _REPORTS = 3  # each holds whole tensors
-_WORST_CHANNELS = 3
-_CHANNELS, _OVERVIEW, _PLANE = (256,), (64, 32), (32, 32)
-_POOLED = ("own_error", "accumulated_error", "weight_error", "activation_error")
 
 
 def trace(
-    model: Graph,
+    model: Any,
     inputs: Any = None,
     *,
     precision: str | Precision = "fp16s",
     backend: Any = "reference",
+    keep: Any = (),
     dumps: Any = None,
     dtype: Any = None,
     layout: str = "NCHW",
@@ -58,7 +59,16 @@ def trace(
 
     The reference emulates the precision. Any other back end runs each layer, and is judged on it.
     `dumps` is a folder of a device's blobs to judge instead, in `dtype` and `layout`.
+    A torch.nn.Module really runs. `keep` has the names or patterns of layers to leave in fp32.
     """
+    if is_module(model):
+        from workbench.models.modules.tracing import trace_module
+
+        require(
+            backend == "reference" and not options and (dumps, dtype) == (None, None),
+            "A module runs on PyTorch, so it takes no back end, dumps or other options.",
+        )
+        return trace_module(model, inputs, Options(precision=precision), keep)
     model, chosen = checked_model(model), choose(backend)
     settings = model_options(chosen, {**options, "precision": precision})
     device = Device() if chosen == REFERENCE else Kernels(chosen)
@@ -73,24 +83,22 @@ def trace(
         inputs = device.inputs() if inputs is None else inputs
     fed = measurable(samples(model, inputs))
     require(dumps is None or len(fed) == 1, "A folder of dumps holds one sample, so give one.")
-    rows: dict[str, Row] = {}
-    reports: dict[str, Report] = {}
-    totals = {name: np.zeros(2) for name in model.outputs}
+    walk = _Walk(model, settings, device, matching("keep", keep, model.by_name))
     with progress_bar(len(fed) * len(model.nodes), "Tracing") as bar:
         for sample in fed:
-            for row, report in _walk(model, sample, settings, device, totals):
-                rows[row.name] = _pooled(rows[row.name], row) if row.name in rows else row
-                if report and row.verdict in FAULTY and len(reports) < _REPORTS:
-                    reports.setdefault(row.name, report)
+            for _ in walk.through(sample):
                 bar.update()
     return Trace(
         name=model.name,
         options=settings,
         backend=device.name,
-        rows=tuple(rows.values()),
-        output_errors={name: measure.relative(*total) for name, total in totals.items()},
-        reports=reports,
-        notes=(*device.notes(), *_whole_run(model, fed, chosen, settings)),
+        rows=tuple(walk.finished_rows()),
+        output_errors=walk.errors(walk.as_it_is),
+        reports=walk.reports,
+        notes=(*device.notes(), *_whole_run(model, fed, chosen, settings, walk.keep)),
+        keep=walk.keep,
+        mended=tuple(walk.mended),
+        mended_error=max(walk.errors(walk.lossy).values()) if walk.mended or walk.clamps else None,
         device=device_of(chosen) if dumps is None else str(dumps),
         model=model,
         inputs=tuple(fed),
@@ -98,38 +106,84 @@ def trace(
 
 
 def _whole_run(
-    model: Graph, fed: list[Sample], backend: Backend, options: Options
+    model: Graph, fed: list[Sample], backend: Backend, options: Options, keep: Collection[str]
 ) -> Iterator[str]:
     """A verdict needs every weight rounded. In a network, ncnn keeps some in float32 and loses less."""
     if backend.loads == model.suffix and storage(options) != FLOAT32:
         with suppress(KernelError):
-            outputs = Runs(model, fed, backend, options).outputs()
+            outputs = Runs(model, fed, backend, options).outputs(keep)
             error = measure.worst_error(
                 Runs(model, fed, REFERENCE, EXACT).outputs(), outputs, model.outputs
             )
             yield f"each layer ran alone, on rounded weights; the whole network is {percent(error)} off"
 
 
-def _walk(
-    model: Graph, sample: Sample, options: Options, device: Device, totals: dict[str, Array]
-) -> Iterator[tuple[Row, Report | None]]:
-    clean, lossy = dict(sample), dict(sample)
-    for node in model.nodes:
-        operands, sums, asked = operands_of(node, clean), measure.Sums(), masked(node, options)
-        exact = step(node, operands, EXACT, sums)
-        seen = device.real(node, operands_of(node, lossy), asked)
-        own = device.own(node, operands, asked)
-        row = _row(model, node, device.storing(asked), operands, sums, exact, own, seen)
-        yield (
-            replace(
-                row, overflow=_overflow(node, row, asked, operands_of(node, lossy), exact, seen)
-            ),
-            seen.report,
-        )
-        advance(model, node, clean, exact)
-        advance(model, node, lossy, seen.outputs)
-    for name, total in totals.items():
-        total += measure.squared_error([clean[name]], [lossy[name]]), measure.energy([clean[name]])
+class _Walk:
+    """A layer that overflows runs again in fp32, so that those after it can still be measured."""
+
+    def __init__(self, model: Graph, options: Options, device: Device, keep: list[str]) -> None:
+        self.original, self.options, self.device, self.keep = model, options, device, tuple(keep)
+        self.model, self.clamps = model, dict[str, str]()
+        if device.can_rerun:
+            self.model, self.clamps = clamped(model, storage(options), keep)
+        self.rows: dict[str, Row] = {}
+        self.reports: dict[str, Report] = {}
+        self.mended: dict[str, str] = {}  # each with the layer at which its overflow began
+        # For each sample, the outputs.
+        self.exact: list[Blobs] = []
+        self.lossy: list[Blobs] = []
+        self.as_it_is: list[Blobs] = []
+
+    def errors(self, actual: list[Blobs]) -> dict[str, float]:
+        return {y: measure.worst_error(self.exact, actual, [y]) for y in self.model.outputs}
+
+    def finished_rows(self) -> Iterator[Row]:
+        for name, row in self.rows.items():
+            if stretch := [each for each, origin in self.mended.items() if origin == name]:
+                row = replace(row, remedy=keeping(stretch))
+            elif name in self.clamps:
+                row = replace(row, overflow="weights", remedy=self.clamps[name])
+            yield row
+
+    def through(self, sample: Sample) -> Iterator[None]:
+        model, device = self.model, self.device
+        clean, lossy = dict(sample), dict(sample)
+        unmended: Blobs | None = None
+        origins: dict[str, str] = {}  # of the blobs that mended layers made
+        for node in model.nodes:
+            asked = masked(node, self.options, node.name in self.keep)
+            operands, given, sums = operands_of(node, clean), operands_of(node, lossy), Sums()
+            exact = step(node, operands, EXACT, sums)
+            seen = device.real(node, given, asked)
+            own = device.own(node, operands, asked)
+            row = _row(model, node, device.storing(asked), operands, sums, exact, own, seen)
+            overflow, outputs = overflow_in(node, row, asked, given, exact, seen), seen.outputs
+            if overflow and device.can_rerun:
+                unmended = dict(lossy) if unmended is None else unmended
+                earlier = [origins[x] for x in node.inputs if x in origins and overflow == "input"]
+                origin = self.mended.setdefault(node.name, earlier[0] if earlier else node.name)
+                origins |= dict.fromkeys(node.outputs, origin)
+                overflow = "" if earlier else overflow
+                outputs = step(node, given, masked(node, asked, kept=True))
+                mended = measured(exact, own, exact, outputs, model.channels_first)
+                row = replace(
+                    row,
+                    accumulated=mended["accumulated"],
+                    accumulated_error=mended["accumulated_error"],
+                )
+            add_row(self.rows, replace(row, overflow=overflow))
+            if seen.report and row.verdict in FAULTY and len(self.reports) < _REPORTS:
+                self.reports.setdefault(node.name, seen.report)
+            if unmended is not None:
+                advance(model, node, unmended, device.own(node, operands_of(node, unmended), asked))
+            advance(model, node, clean, exact)
+            advance(model, node, lossy, outputs)
+            yield
+        if self.clamps:  # what a clamp costs is part of the error
+            (clean,) = Runs(self.original, [sample], REFERENCE, EXACT).outputs()
+        self.exact.append(clean)
+        self.lossy.append(lossy)
+        self.as_it_is.append(lossy if unmended is None else unmended)
 
 
 def _row(
@@ -137,16 +191,11 @@ def _row(
     node: Node,
     options: Options,
     operands: Outputs,
-    sums: measure.Sums,
+    sums: Sums,
     exact: Outputs,
     own: Outputs,
     seen: Seen,
 ) -> Row:
-    energy = measure.energy(exact)
-
-    def error(expected: Outputs, actual: Outputs) -> float:
-        return measure.relative(measure.squared_error(expected, actual), energy)
-
     weights = node.stored_weights
     by_weights = (
         measure.with_rounded_weights(node, operands, options, sums.cases) if weights else exact
@@ -155,101 +204,14 @@ def _row(
     precision = (for_case(sums.cases[0], options) if sums.cases else options).precision
     if node.layer == INPUT or (options.declared.is_quantized and not sums.cases):
         precision = "fp32"
-    low, high = measure.value_range(exact)
     return Row(
         name=node.name,
         layer=node.layer,
-        shape=exact[0].shape,
         precision="int8" if is_int8 else str(precision),
-        own_error=error(exact, own),
-        accumulated_error=error(exact, seen.outputs),
-        weight_error=error(exact, by_weights),
-        activation_error=error(by_weights, own),
-        low=low,
-        high=high,
         accumulator=0.0 if is_int8 else sums.reach,
         peak=measure.peak([*exact, *weights]),
         underflow=measure.underflow(exact, options),
         verdict=seen.verdict,
         finding=seen.finding,
-        energy=energy,
-        own=_maps(model, exact[0], own[0]),
-        accumulated=_maps(model, exact[0], seen.outputs[0]),
-    )
-
-
-def _overflow(
-    node: Node, row: Row, options: Options, operands: Outputs, exact: Outputs, seen: Seen
-) -> str:
-    """Where a value stopped fitting in this layer, if the layer was given numbers."""
-    if node.layer == INPUT or not all(
-        np.isfinite(x).all() for x in operands if x.dtype.kind == "f"
-    ):
-        return ""
-    format = storage(options)
-
-    def too_large(arrays: Outputs) -> bool:
-        return bool(np.isinf(format.round(np.array(measure.peak(arrays)), options.rounding)))
-
-    if row.precision != "int8" and too_large(node.stored_weights):
-        return "weights"
-    if too_large(operands):
-        return "input"
-    if (
-        not too_large(exact)
-        and options.declared.accumulator == "float16"
-        and row.accumulator > format.largest / 2
-    ):
-        # The output may hide it: a norm whose variance is infinite gives zeros.
-        sums = measure.Sums(emulate=True)
-        step(node, operands, options, sums)
-        if not math.isfinite(sums.reach):
-            return "accumulator"
-    pairs = zip(exact, seen.outputs, strict=True)
-    is_lost = any(a.shape == b.shape and (np.isfinite(a) & ~np.isfinite(b)).any() for a, b in pairs)
-    return "output" if is_lost and seen.verdict not in FAULTY else ""
-
-
-def _maps(model: Graph, exact: Array, actual: Array) -> Maps:
-    error = np.atleast_1d(model.channels_first(measure.difference(exact, actual)))
-    if not error.size:
-        error = np.zeros(1)
-    error = error.reshape(len(error), -1, error.shape[-1] if error.ndim > 2 else 1)
-    with np.errstate(all="ignore"):
-        error = error / (math.sqrt(measure.energy([exact]) / error.size) or 1)
-        channels = np.sqrt(np.mean(error**2, (1, 2)))
-    order = np.argsort(-channels, kind="stable")[:_WORST_CHANNELS]
-    return Maps(
-        channels=measure.reduced(channels, _CHANNELS),
-        overview=measure.reduced(error.max(2), _OVERVIEW),
-        plane=measure.reduced(error[order[0]], _PLANE),
-        worst=tuple(int(channel) for channel in order if channels[channel]),
-        shape=error.shape,
-    )
-
-
-def _pooled(a: Row, b: Row) -> Row:
-    """Two samples as one: errors over all their elements, and the worse of everything else."""
-    energy = a.energy + b.energy
-
-    def pool(name: str) -> float:
-        errors = [getattr(row, name) for row in (a, b)]
-        if not energy or math.inf in errors:
-            return max(errors)
-        return math.sqrt((errors[0] ** 2 * a.energy + errors[1] ** 2 * b.energy) / energy)
-
-    judged = max(a, b, key=lambda row: VERDICTS.index(row.verdict))
-    changes: dict[str, Any] = {name: pool(name) for name in _POOLED}
-    changes |= {
-        name: max(getattr(a, name), getattr(b, name))
-        for name in ("high", "accumulator", "peak", "underflow")
-    }
-    return replace(
-        max(a, b, key=lambda row: row.accumulated_error),
-        **changes,
-        low=min(a.low, b.low),
-        overflow=a.overflow or b.overflow,
-        verdict=judged.verdict,
-        finding=judged.finding,
-        energy=energy,
+        **measured(exact, own, by_weights, seen.outputs, model.channels_first),
     )

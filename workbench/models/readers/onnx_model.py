@@ -28,6 +28,7 @@ class OnnxModel(Graph):
     proto: Any
     types: Mapping[str, Any]  # of the inputs
     suffix = ".onnx"
+    converters_clamp = True
 
     def fed(self, name: str, values: Array) -> Array:
         declared = self.types[name].tensor_type

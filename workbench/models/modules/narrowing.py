@@ -1,0 +1,126 @@
+"""A module as `.half()` or `.bfloat16()` leaves it, but with some submodules in float32."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from workbench.errors import require
+from workbench.models.modules.calls import copied, is_real, mapped, submodules
+from workbench.numerics.precision import Precision
+from workbench.options import Options
+
+# A kept submodule's output carries its unrounded self, for the next submodule if that is kept too.
+_UNROUNDED = "_workbench_unrounded"
+
+
+def dtype_for(options: Options) -> torch.dtype:
+    declared = options.declared
+    require(
+        declared == Precision(storage=declared.format.name) and declared.format.bits <= 32,
+        f"A module really runs, and PyTorch has no {declared}: it sums in float32 and rounds to"
+        ' nearest. Use "fp16s", "bf16s" or "fp32".',
+    )
+    return getattr(torch, declared.storage)
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    every = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return {name: w for name, w in every if is_real(w)}
+
+
+def hold(module: torch.nn.Module, name: str, values: torch.Tensor) -> None:
+    """For this submodule alone, though the weight may be tied to another's."""
+    is_parameter = isinstance(getattr(module, name), torch.nn.Parameter)
+    setattr(module, name, torch.nn.Parameter(values, False) if is_parameter else values)
+
+
+class Narrowed:
+    """One copy of a module, whose kept submodules can be changed without rounding all again."""
+
+    def __init__(self, original: torch.nn.Module, dtype: torch.dtype) -> None:
+        self.module, self.dtype = copied(original), dtype
+        self.parts = submodules(self.module)
+        self.wide = {
+            name: {key: w.detach().float() for key, w in own_tensors(part).items()}
+            for name, part in self.parts.items()
+        }
+        self.narrow = {
+            name: {key: w.to(dtype) for key, w in each.items()} for name, each in self.wide.items()
+        }
+        self._hooks: list[Any] = []
+        self.keep(())
+
+    @property
+    def input_type(self) -> torch.dtype:
+        """With anything kept, the module rounds its own inputs, unless a kept submodule reads them."""
+        return torch.float32 if self.kept else self.dtype
+
+    def inside(self, names: Collection[str]) -> set[str]:
+        """These submodules, and all that they hold."""
+        held = {each for name in names for each in self.parts[name].modules()}
+        return {name for name, part in self.parts.items() if part in held}
+
+    def keep(self, names: Collection[str]) -> None:
+        self.kept = self.inside(names)
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+        for name, part in self.parts.items():
+            for key, w in (self.wide if name in self.kept else self.narrow)[name].items():
+                hold(part, key, w)
+        if not self.kept or self.dtype == torch.float32:
+            return
+        kept, border = {self.parts[name] for name in self.kept}, _Border(self.dtype)
+        for part in self.parts.values():
+            if part in kept:
+                self._hooks += [
+                    part.register_forward_pre_hook(border.enter, with_kwargs=True),
+                    part.register_forward_hook(border.leave, always_call=True),
+                ]
+        self._hooks += [
+            self.module.register_forward_pre_hook(border.start, with_kwargs=True, prepend=True),
+            self.module.register_forward_hook(border.finish),
+        ]
+        border.whole = self.module in kept
+
+
+class _Border:
+    """Casts on the way into the outermost kept submodule that is running, and out of it."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self.depth, self.whole = dtype, 0, False
+
+    def start(self, _: Any, args: Any, kwargs: Any) -> Any:
+        return None if self.whole else mapped(self._narrowed, (args, kwargs))
+
+    def enter(self, _: Any, args: Any, kwargs: Any) -> Any:
+        self.depth += 1
+        return mapped(self._widened, (args, kwargs)) if self.depth == 1 else None
+
+    def leave(self, _: Any, args: Any, result: Any) -> Any:
+        self.depth -= 1
+        return None if self.depth or self.whole else mapped(self._narrowed, result)
+
+    def finish(self, _: Any, args: Any, result: Any) -> Any:
+        return mapped(lambda _, y: unrounded(y), result)
+
+    def _widened(self, _: str, x: Any) -> Any:
+        return unrounded(x).float() if is_real(x) and x.dtype == self.dtype else x
+
+    def _narrowed(self, _: str, x: Any) -> Any:
+        return narrowed(x, self.dtype) if is_real(x) else x
+
+
+def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if x.dtype == dtype or dtype.itemsize > 2:
+        return x.to(dtype)
+    with torch.inference_mode(False):  # whose tensors do not count their changes
+        y = x.to(dtype)
+    setattr(y, _UNROUNDED, (x.float(), y._version))
+    return y
+
+
+def unrounded(x: Any) -> Any:
+    wide, version = getattr(x, _UNROUNDED, (None, None))
+    return wide if wide is not None and version == x._version else x
