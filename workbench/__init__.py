@@ -14,6 +14,7 @@ from workbench.files.tensor_file import read_tensor
 from workbench.layers.modes import elemwise_modes
 from workbench.layers.registry import layer_names
 from workbench.magics import load_ipython_extension
+from workbench.models.diffing.diff import diff
 from workbench.models.load import load_model
 from workbench.models.plan import plan, save_model
 from workbench.models.run import run_model
@@ -54,6 +55,7 @@ __all__ = [
     "compare",
     "convert_layout",
     "devices",
+    "diff",
     "elemwise_modes",
     "explore",
     "gradient",

@@ -19,6 +19,7 @@ from workbench.backends.base import Backend, Job, Ran
 from workbench.errors import Unsupported, WorkbenchError, require
 from workbench.files.paths import as_path, check_replaceable, start_of, write_file
 from workbench.layers.record import Params
+from workbench.models.diffing.result import Diff, Pair
 from workbench.models.plan import Plan
 from workbench.models.trace import Maps, Row, Trace
 from workbench.numerics.precision import Precision
@@ -71,7 +72,7 @@ class SavedFunction:
         )
 
 
-_RESULTS: tuple[type, ...] = (Case, FunctionCase, Report, Sweep, Trace, Plan)
+_RESULTS: tuple[type, ...] = (Case, FunctionCase, Report, Sweep, Trace, Plan, Diff)
 _PARTS = (
     Spec,
     Slot,
@@ -82,6 +83,7 @@ _PARTS = (
     Tensors,
     Overview,
     Row,
+    Pair,
     Maps,
     SavedBackend,
     SavedFunction,
@@ -90,7 +92,7 @@ _RECORDS = {kind.__name__: kind for kind in (*_RESULTS, *_PARTS)}
 
 
 def save(result: Any, path: str | os.PathLike[str]) -> None:
-    """Write a case, report, sweep, trace or plan. An old file is replaced only by a whole new one."""
+    """Write a case, report, sweep, trace, plan or diff. An old file is replaced only by a whole new one."""
     require(
         isinstance(result, _RESULTS),
         f"save takes a case, report, sweep, trace or plan, not {type(result).__name__}.",

@@ -21,6 +21,7 @@ from workbench.files.images import IMAGES
 from workbench.files.kinds import SHAPED, kind_of
 from workbench.files.paths import as_path, naming
 from workbench.files.tensor_file import DTYPES, LAYOUTS, read_dump, read_tensor
+from workbench.models.diffing.diff import diff
 from workbench.models.graph import Graph
 from workbench.models.load import Sample, holds_by_name, load_model
 from workbench.models.plan import plan, save_model
@@ -28,6 +29,7 @@ from workbench.models.tracing import trace
 from workbench.numerics.precision import PRECISIONS
 from workbench.options import PACKS
 from workbench.testcases.text import parse_shapes
+from workbench.views.diff import diff_sections
 from workbench.views.trace_page import plan_sections, trace_sections
 
 
@@ -53,11 +55,33 @@ def add_commands(commands: Any) -> None:
         help="relative L2 error of each output (default: 0.01)",
     )
     parser.add_argument("--save", type=output_path, help="write the model with the plan in it")
+    parser = add_command(commands, "diff", _diff, "net.onnx net.param input.npy --html diff.html")
+    parser.add_argument("model", metavar="source", help="an .onnx or .param file")
+    parser.add_argument("converted", help="another, made from it")
+    _add_inputs(parser)
+    add_html(parser)
 
 
 def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
     parser = add_command(commands, name, run, example)
     parser.add_argument("model", help="a .param file with its .bin beside it, or an .onnx file")
+    _add_inputs(parser)
+    parser.add_argument("--weights", help="the .bin file, if it is elsewhere")
+    parser.add_argument("--seed", type=int, help="use random weights instead of a .bin file")
+    parser.add_argument("--outputs", nargs="+", metavar="BLOB", help="stop at these blobs")
+    precisions = [each for each in PRECISIONS if each != "fp64"]
+    parser.add_argument("--precision", choices=precisions, default="fp16s", help="default: fp16s")
+    parser.add_argument(
+        "--backend", choices=NAMED, default="reference", help="default: reference, which emulates"
+    )
+    parser.add_argument(
+        "--pack", type=int, choices=PACKS, help="default: 1, or ncnn's widest on ncnn"
+    )
+    add_html(parser)
+    return parser
+
+
+def _add_inputs(parser: Any) -> None:
     parser.add_argument(
         "inputs",
         nargs="*",
@@ -72,19 +96,19 @@ def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
             f"--{each}", nargs="+", type=float, help="an image becomes (pixel - mean) * norm"
         )
     parser.add_argument("--bgr", action="store_true", help="an image's channels go blue first")
-    parser.add_argument("--weights", help="the .bin file, if it is elsewhere")
-    parser.add_argument("--seed", type=int, help="use random weights instead of a .bin file")
-    parser.add_argument("--outputs", nargs="+", metavar="BLOB", help="stop at these blobs")
-    precisions = [each for each in PRECISIONS if each != "fp64"]
-    parser.add_argument("--precision", choices=precisions, default="fp16s", help="default: fp16s")
-    parser.add_argument(
-        "--backend", choices=NAMED, default="reference", help="default: reference, which emulates"
-    )
-    parser.add_argument(
-        "--pack", type=int, choices=PACKS, help="default: 1, or ncnn's widest on ncnn"
-    )
-    add_html(parser)
-    return parser
+
+
+def _diff(arguments: Namespace) -> int:
+    """Find the first layer at which a converted or quantised model departs from its source."""
+    source, converted = load_model(arguments.model), load_model(arguments.converted)
+    require(arguments.inputs, f"Give a file for each of {list(source.inputs)}.")
+    result = diff(source, converted, _samples(source, arguments))
+    show(arguments, result, result.to_dict())
+    if arguments.html:
+        write_report(
+            arguments.html, f"{converted.name} against {source.name}", diff_sections(result)
+        )
+    return PASSED if result.first_divergence is None else FAILED
 
 
 def _trace(arguments: Namespace) -> int:

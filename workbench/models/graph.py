@@ -50,6 +50,24 @@ class Node:
     from_ncnn: ClassVar[bool] = True
 
     @property
+    def label(self) -> str:
+        """What its user calls it."""
+        return self.name
+
+    @property
+    def is_quantized(self) -> bool:
+        """In the model's own file."""
+        return any(w.dtype == np.int8 for w in self.weights.values())
+
+    def dequantized(self, output: Array, blobs: Mapping[str, Array]) -> Array:
+        """The values that its output stands for, if it is integers with a known scale."""
+        return output
+
+    def quantized(self, values: Array, output: Array, blobs: Mapping[str, Array]) -> Array:
+        """The reverse: an output like that one, which stands for these values."""
+        return values
+
+    @property
     def stored_weights(self) -> list[Array]:
         """Those that take the storage format: not int8 weights or their scales."""
         if not self.weights:
@@ -102,6 +120,8 @@ class Graph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     files: tuple[Path, ...]  # that it came from, or that go with those
+
+    noise: float = 0.0  # the relative error of its exact run, where that is not in float64
 
     suffix: ClassVar[str]
     converters_clamp: ClassVar[bool] = False  # a constant that 16 bits cannot hold

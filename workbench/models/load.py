@@ -78,6 +78,10 @@ def checked_model(model: Any) -> Graph:
     return model
 
 
+def as_model(model: Any) -> Graph:
+    return load_model(model) if isinstance(model, str | os.PathLike) else checked_model(model)
+
+
 def has_several(inputs: Any) -> bool:
     """A list of samples, as opposed to one array written as nested lists."""
     kinds = (Mapping, str, os.PathLike)

@@ -18,6 +18,9 @@ from workbench.testcases.case import Case
 from workbench.testcases.oracle import node_values
 from workbench.testcases.placement import place, rounded
 
+# An outlier channel reaches this many times what the median one does, which costs the rest 2.6 bits.
+_OUTLIER, _MOST_OUTLIERS = 6, 8
+
 
 @dataclass
 class Sums:
@@ -80,6 +83,18 @@ def value_range(arrays: Outputs) -> tuple[float, float]:
 
 def peak(arrays: Outputs) -> float:
     return max(map(abs, value_range([x for x in arrays if x.dtype.kind == "f"])))
+
+
+def outliers(by_channel: Array) -> tuple[int, ...]:
+    """The channels that would set a shared scale far above what the others need, the largest first."""
+    if by_channel.ndim < 2 or not by_channel.size:
+        return ()
+    sizes = (
+        np.abs(np.nan_to_num(by_channel, posinf=0, neginf=0)).reshape(len(by_channel), -1).max(1)
+    )
+    usual = np.median(sizes[sizes > 0]) if sizes.any() else 0
+    largest = np.argsort(-sizes, kind="stable")[:_MOST_OUTLIERS]
+    return tuple(int(channel) for channel in largest if sizes[channel] > _OUTLIER * usual)
 
 
 def underflow(arrays: Outputs, options: Options) -> float:

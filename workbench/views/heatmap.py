@@ -4,6 +4,7 @@ from functools import singledispatch
 from typing import Any
 
 from workbench.errors import WorkbenchError, known_names, require
+from workbench.models.diffing.result import Diff
 from workbench.models.plan import Plan
 from workbench.models.trace import Trace
 from workbench.reports.report import Report
@@ -78,3 +79,11 @@ def _plan(plan: Plan, /) -> Any:
     from workbench.views.trace import plan_figure
 
     return plan_figure(plan)
+
+
+@_drawing.register
+def _diff(diff: Diff, /, *, layer: str | None = None) -> Any:
+    from workbench.views.diff import diff_figure
+    from workbench.views.trace import layer_figure
+
+    return diff_figure(diff) if layer is None else layer_figure(diff[layer])

@@ -10,6 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator
 
 from workbench.errors import one_of, require
+from workbench.models.diffing.result import Pair
 from workbench.models.plan import Plan
 from workbench.models.steps import storage
 from workbench.models.trace import FAULTY, Maps, Row, Trace, percent
@@ -19,12 +20,12 @@ from workbench.views.figures import SPECIAL_COLOURS, Picture
 from workbench.views.lettering import legible
 
 ERRORS = ("own", "accumulated")
-_BLUE, _ORANGE, _RED, _GREY = "#0072b2", "#e69f00", "#d00000", "#9ecae1"
+BLUE, ORANGE, RED, _GREY = "#0072b2", "#e69f00", "#d00000", "#9ecae1"
 _LOST = SPECIAL_COLOURS["infinity"]
 _COLOURS = colormaps["YlGnBu"].with_extremes(bad="#eeeeee", over=_LOST)
 _DECADES = 3  # of an error scale
 _HEIGHT = 256  # cells in a layer's column of channels
-_LEGEND = {
+LEGEND = {
     "loc": "lower right",
     "bbox_to_anchor": (1, 1),
     "ncols": 5,
@@ -41,11 +42,11 @@ class TracePanels:
         one_of("metric", metric, ERRORS)
         self.trace, self.figure = trace, Picture(figsize=(10, 7), layout="constrained")
         self.axes = self.figure.subplots(3, sharex=True, height_ratios=(3, 3, 2.4))
-        _title(self.figure, f"{trace.headline}   output error {percent(trace.error)}")
+        title(self.figure, f"{trace.headline}   output error {percent(trace.error)}")
         self._errors(self.axes[0])
         self._channels(self.axes[1], metric)
         self._ranges(self.axes[2])
-        _name_layers(self.axes[2], [row.name for row in trace])
+        name_layers(self.axes[2], [row.name for row in trace])
         self._cursors = [
             axes.axvline(0, color="black", lw=1, ls=":", visible=False) for axes in self.axes
         ]
@@ -75,7 +76,7 @@ class TracePanels:
         by_weights = self._column("weight_share") > 0.5
         for mask, colour, source in (
             (~by_weights, _GREY, "activations"),
-            (by_weights, _BLUE, "weights"),
+            (by_weights, BLUE, "weights"),
         ):
             if mask.any():
                 axes.bar(
@@ -89,7 +90,7 @@ class TracePanels:
         axes.plot(
             x[is_drawn],
             total[is_drawn],
-            color=_ORANGE,
+            color=ORANGE,
             lw=1.8,
             marker=".",
             ms=4,
@@ -98,12 +99,16 @@ class TracePanels:
         marks = (
             (np.isinf(total), "s", _LOST, "not finite"),
             (np.array([bool(row.overflow) for row in self.trace]), "v", "black", "overflow"),
-            (np.array([row.verdict in FAULTY for row in self.trace]), "X", _RED, "fault"),
+            (np.array([row.verdict in FAULTY for row in self.trace]), "X", RED, "fault"),
         )
         for mask, marker, colour, label in marks:
             if mask.any():
                 axes.plot(x[mask], np.full(mask.sum(), top), marker, color=colour, label=label)
-        axes.legend(**_LEGEND)
+        worst = int(np.argmax(np.where(np.isfinite(own), own, 0)))
+        if 0 < own[worst] < np.inf:
+            text = f"own {percent(own[worst])}: {self.trace.rows[worst].name}"
+            point_out(axes, worst, own[worst], text, len(own))
+        axes.legend(**LEGEND)
 
     def _channels(self, axes: Any, metric: str) -> None:
         columns = [getattr(row, metric).channels for row in self.trace]
@@ -122,69 +127,72 @@ class TracePanels:
         axes.set(yscale="log", ylabel="magnitude")
         axes.set_ylim(least / 20, 20 * min(max(FLOAT16.largest, *peaks, *sums), 1e38))
         axes.bar(x, peaks, 0.85, color=_GREY, label="largest value or weight")
-        axes.plot(x[sums > 0], sums[sums > 0], ".", color=_BLUE, label="largest partial sum")
+        axes.plot(x[sums > 0], sums[sums > 0], ".", color=BLUE, label="largest partial sum")
         what = "" if format == FLOAT16 else " (not this precision's)"
-        axes.axhline(FLOAT16.largest, color=_RED, lw=1, label=f"float16's limits{what}")
-        axes.axhline(least, color=_RED, lw=1)
-        axes.legend(**_LEGEND)
+        axes.axhline(FLOAT16.largest, color=RED, lw=1, label=f"float16's limits{what}")
+        axes.axhline(least, color=RED, lw=1)
+        axes.legend(**LEGEND)
 
 
-def layer_figure(row: Row) -> Picture:
+def layer_figure(row: Row | Pair) -> Picture:
     """One layer's own and accumulated error: by channel, channel × row, and the worst channel."""
     figure = Picture(figsize=(10, 5), layout="constrained")
-    _title(figure, row.headline)
-    for metric, (bars, overview, plane) in zip(
-        ERRORS, figure.subplots(2, 3, width_ratios=(2, 3, 3)), strict=True
-    ):
-        maps: Maps = getattr(row, metric)
-        channels, height, width = maps.shape
-        edges = np.linspace(-0.5, channels - 0.5, len(maps.channels) + 1)
-        sizes = np.minimum(maps.channels, _span(maps.channels, 1)[1])
-        bars.stairs(sizes, edges, orientation="horizontal", fill=True, color=_BLUE)
-        bars.set(ylim=(channels - 0.5, -0.5), ylabel="channel", xlabel="RMS error ÷ layer's RMS")
-        bars.set_title(f"{metric} error", size=10)
-        bars.xaxis.set_major_locator(MaxNLocator(3))
-        norm = _norm(maps.overview)
-        _show(overview, maps.overview, norm, (-0.5, height - 0.5, channels - 0.5, -0.5))
-        overview.set(xlabel="row", ylabel="channel")
-        overview.set_title("worst of each row", size=10)
-        shown = _show(plane, maps.plane, norm, (-0.5, width - 0.5, height - 0.5, -0.5))
-        plane.set(xlabel="column", ylabel="row")
-        plane.set_title(
-            f"channel {maps.worst[0]}, the worst" if maps.worst else "no error", size=10
-        )
-        figure.colorbar(shown, ax=plane, pad=0.02, extend="max", label="error ÷ layer's RMS")
-        for axis in (bars.yaxis, overview.xaxis, overview.yaxis, plane.xaxis, plane.yaxis):
-            axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    title(figure, row.headline)
+    for metric, panels in zip(ERRORS, figure.subplots(2, 3, width_ratios=(2, 3, 3)), strict=True):
+        layer_panels(figure, panels, getattr(row, metric), metric)
     return figure
+
+
+def layer_panels(figure: Picture, panels: Any, maps: Maps, metric: str) -> None:
+    bars, overview, plane = panels
+    channels, height, width = maps.shape
+    edges = np.linspace(-0.5, channels - 0.5, len(maps.channels) + 1)
+    sizes = np.minimum(maps.channels, _span(maps.channels, 1)[1])
+    bars.stairs(sizes, edges, orientation="horizontal", fill=True, color=BLUE)
+    bars.set(ylim=(channels - 0.5, -0.5), ylabel="channel", xlabel="RMS error ÷ layer's RMS")
+    bars.set_title(f"{metric} error", size=10)
+    bars.xaxis.set_major_locator(MaxNLocator(3))
+    norm = _norm(maps.overview)
+    _show(overview, maps.overview, norm, (-0.5, height - 0.5, channels - 0.5, -0.5))
+    overview.set(xlabel="row", ylabel="channel")
+    overview.set_title("worst of each row", size=10)
+    shown = _show(plane, maps.plane, norm, (-0.5, width - 0.5, height - 0.5, -0.5))
+    plane.set(xlabel="column", ylabel="row")
+    plane.set_title(f"channel {maps.worst[0]}, the worst" if maps.worst else "no error", size=10)
+    figure.colorbar(shown, ax=plane, pad=0.02, extend="max", label="error ÷ layer's RMS")
+    for axis in (bars.yaxis, overview.xaxis, overview.yaxis, plane.xaxis, plane.yaxis):
+        axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
 
 
 def plan_figure(plan: Plan) -> Picture:
     require(plan.effects, "This plan needed no search, so there is nothing to draw.")
     figure = Picture(figsize=(10, 3.4), layout="constrained")
-    _title(figure, plan.headline)
+    title(figure, plan.headline)
     axes, effects = figure.add_subplot(), np.array(list(plan.effects.values()))
     low, high = _span(np.array([*effects, plan.target, plan.error_before]), 3)
     axes.set(yscale="log", ylim=(low, high * 3), ylabel="output error, this layer alone")
     kept, x = np.array([name in plan.keep for name in plan.effects]), np.arange(len(effects))
     for mask, colour, label in (
         (~kept, _GREY, str(plan.options.precision)),
-        (kept, _ORANGE, "kept in fp32"),
+        (kept, ORANGE, "kept in fp32"),
     ):
         axes.bar(x[mask], np.minimum(effects, high * 3)[mask], 0.85, color=colour, label=label)
+    worst = int(effects.argmax())
+    if effects[worst] > 0:
+        point_out(axes, worst, min(effects[worst], high), list(plan.effects)[worst], len(effects))
     axes.axhline(plan.target, color="black", lw=1, label="target")
-    axes.legend(**_LEGEND)
-    _name_layers(axes, list(plan.effects))
+    axes.legend(**LEGEND)
+    name_layers(axes, list(plan.effects))
     return figure
 
 
-def _title(figure: Picture, text: str) -> None:
+def title(figure: Picture, text: str) -> None:
     figure.suptitle(
         textwrap.fill(text, 120, max_lines=2), x=0.01, ha="left", size=11, parse_math=False
     )
 
 
-def _name_layers(axes: Any, names: Sequence[str]) -> None:
+def name_layers(axes: Any, names: Sequence[str]) -> None:
     def label(name: str) -> str:
         name = legible(name)
         return (name if len(name) <= 14 else f"…{name[-13:]}").replace("$", r"\$")
@@ -193,6 +201,23 @@ def _name_layers(axes: Any, names: Sequence[str]) -> None:
     axes.set(xlim=(-0.5, len(names) - 0.5), xlabel="layer, in running order")
     axes.set_xticks(places, [label(names[place]) for place in places])
     axes.tick_params("x", labelrotation=90, labelsize=8)
+
+
+def point_out(axes: Any, place: int, height: float, text: str, count: int) -> None:
+    """In a large model a bar is a pixel or two wide, and most have no name under them."""
+    text = legible(text)
+    is_left = place < count / 2
+    axes.plot([place], [height], "o", mfc="none", mec="black", ms=9)
+    axes.annotate(
+        text if len(text) <= 70 else f"{text[:26]}…{text[-43:]}",
+        (place, height),
+        (8 if is_left else -8, 8),
+        textcoords="offset points",
+        ha="left" if is_left else "right",
+        size=9,
+        parse_math=False,
+        bbox={"fc": "white", "ec": "none", "alpha": 0.85, "pad": 1},
+    ).set_in_layout(False)
 
 
 def _span(values: Array, decades: int) -> tuple[float, float]:

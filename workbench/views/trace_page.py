@@ -1,6 +1,7 @@
 """The sections of a trace's or a plan's HTML page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from workbench.models.plan import Plan
 from workbench.models.trace import Trace
@@ -8,9 +9,10 @@ from workbench.views.heatmap import heatmap
 from workbench.views.page import Section, report_section
 
 _LAYERS_DRAWN = 3
+_WRAPPED = "white-space: normal; overflow-wrap: anywhere; min-width: 16em"
 _COLUMNS = (
-    "name", "layer", "own_error", "accumulated_error", "weight_share", "sqnr", "low", "high",
-    "headroom", "underflow", "worst_channels", "overflow", "verdict",
+    "own_error", "accumulated_error", "overflow", "verdict", "layer", "weight_share", "headroom",
+    "underflow", "sqnr", "low", "high", "worst_channels",
 )  # fmt: skip
 
 
@@ -22,11 +24,18 @@ def trace_sections(trace: Trace) -> Iterator[Section]:
         yield Section(name, figure=heatmap(trace, layer=name), text=trace[name].finding)
     for name, report in trace.reports.items():
         yield report_section(report, f"The fault in {name}")
-    frame = trace.to_frame()[list(_COLUMNS)].rename(columns=lambda name: name.replace("_", " "))
-    table = frame.to_html(index=False, border=0, float_format="{:.3g}".format)
-    yield Section(
-        "Every layer", f'<div style="overflow-x: auto; white-space: nowrap">{table}</div>'
-    )
+    yield table_section("Every layer", trace.to_frame(), _COLUMNS)
+
+
+def table_section(heading: str, frame: Any, columns: Sequence[str]) -> Section:
+    """Long names wrap and empty columns go, so that the errors are in view."""
+    columns = [
+        name for name in columns if frame[name].fillna("").map(bool).any() or "error" in name
+    ]
+    frame = frame[["name", *columns]].rename(columns=lambda name: name.replace("_", " "))
+    table = frame.to_html(index=False, border=0, float_format="{:.3g}".format, na_rep="")
+    style = f".layers td {{ white-space: nowrap }} .layers td:first-child {{ {_WRAPPED} }}"
+    return Section(heading, f'<style>{style}</style><div class="layers">{table}</div>')
 
 
 def plan_sections(plan: Plan) -> Iterator[Section]:

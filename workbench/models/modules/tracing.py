@@ -51,17 +51,16 @@ def trace_module(module: torch.nn.Module, inputs: Any, options: Options, keep: A
             for row in made:
                 add_row(rows, row)
             bar.update()
-    errors = {name: measure.worst_error(exact, actual, [name]) for name in exact[0]}
     mended_error = None
     if any(row.overflow for row in rows.values()):
-        mended_error, errors = max(errors.values()), _as_it_is(module, fed, exact, tracer)
+        mended_error = measure.worst_error(exact, actual, list(exact[0]))
     return Trace(
         name=name_of(module),
         options=options,
         backend="torch",
         device=device_of(module),
         rows=tuple(rows.values()),
-        output_errors=errors,
+        output_errors=_as_it_is(module, fed, exact, tracer),
         keep=tuple(tracer.keep),
         mended=tuple(tracer.mended),
         mended_error=mended_error,
@@ -83,7 +82,7 @@ def notes_on(module: torch.nn.Module, wide_type: torch.dtype) -> Iterator[str]:
 def _as_it_is(
     module: torch.nn.Module, fed: list[Call], exact: list[Blobs], tracer: "_Tracer"
 ) -> dict[str, float]:
-    """The output errors with nothing mended."""
+    """The output errors with nothing mended, and no hooks, which turn some fused kernels off."""
     plain = Narrowed(module, tracer.low.dtype)
     plain.keep(tracer.keep)
     try:

@@ -13,8 +13,9 @@ from onnx import helper, numpy_helper
 from workbench.errors import known_names, require
 from workbench.files.paths import MAX_LAYERS, check_size, fresh_name, naming, write_file
 from workbench.models.graph import INPUT, Graph, Node, needed
+from workbench.models.readers.failures import from_library
 from workbench.models.readers.onnx_file import load_external_data, sort_nodes
-from workbench.models.readers.onnx_node import from_onnx, read_node
+from workbench.models.readers.onnx_node import read_node
 from workbench.numerics.arrays import MAX_ELEMENTS, Array, Shape, is_float
 from workbench.numerics.formats import FORMATS
 
@@ -73,7 +74,7 @@ class OnnxModel(Graph):
         return {path: is_this_network}
 
     def save(self, path: Path, keep: Collection[str]) -> None:
-        with naming(path), from_onnx("it cannot be written"):
+        with naming(path), from_library("it cannot be written"):
             data = _with_initializers(self.proto).SerializeToString()
         write_file(path, data)
 
@@ -101,11 +102,11 @@ def _with_initializers(model: Any) -> Any:
 
 
 def read_onnx(path: Path, outputs: Sequence[str] | None) -> OnnxModel:
-    with naming(path), from_onnx("it is not a whole ONNX model"):
+    with naming(path), from_library("it is not a whole ONNX model"):
         check_size(path, _MAX_BYTES)
         proto = onnx.load(path, "protobuf", load_external_data=False)
         beside = load_external_data(proto, path)
-    with from_onnx(f"{path}: it is not a whole ONNX model"):
+    with from_library(f"{path}: it is not a whole ONNX model"):
         return replace(from_proto(proto, path, outputs), files=(path.resolve(), *beside))
 
 
@@ -114,7 +115,7 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
     opsets = {
         "" if each.domain == "ai.onnx" else each.domain: each.version for each in proto.opset_import
     }
-    with naming(path), from_onnx("it is not a whole ONNX model"):
+    with naming(path), from_library("it is not a whole ONNX model"):
         require(
             graph.output and "" in opsets,
             "it is not a whole ONNX model: it has no outputs or no opset.",
@@ -161,7 +162,7 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
                     name: _narrowed(y) for name, y in zip(node.outputs, values, strict=True)
                 }
                 continue
-            with from_onnx("onnx.reference does not know it"):
+            with from_library("onnx.reference does not know it"):
                 node.evaluator  # noqa: B018
         made.update(node.outputs)
         nodes.append(node)

@@ -1,7 +1,6 @@
 """One ONNX node. What does not map onto our layers, onnx.reference evaluates."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from workbench.errors import WorkbenchError, require
+from workbench.errors import require
 from workbench.files.paths import naming
 from workbench.models.graph import Node, Outputs, Work
+from workbench.models.readers.failures import from_library
 from workbench.models.readers.onnx_call import Call
 from workbench.models.readers.onnx_file import reads, tensors
 from workbench.models.readers.onnx_layers import MAPPINGS
@@ -23,18 +23,6 @@ from workbench.testcases.case import Case, case
 _ONLY_FIRST_IS_DATA = ("Resize", "Upsample")
 # Their results depend on float32's very bits.
 _IN_FLOAT32 = ("BitCast", "QuantizeLinear", "DynamicQuantizeLinear")
-
-
-@contextmanager
-def from_onnx(doing: str) -> Iterator[None]:
-    """onnx raises many kinds of exception for a bad model."""
-    try:
-        yield
-    except (WorkbenchError, OSError):
-        raise
-    except Exception as error:
-        cause = str(error).partition("\n")[0][:300]
-        raise WorkbenchError(f"{doing} ({type(error).__name__}: {cause}).") from error
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -61,7 +49,7 @@ class OnnxNode(Node):
             return None
         constant = [name in self.weights for name in self.proto.input]
         call = Call(self.layer, given, self.params, self.opsets[""], self.outputs[0], constant)
-        with from_onnx("its attributes do not fit its inputs"):
+        with from_library("its attributes do not fit its inputs"):
             return MAPPINGS[self.layer](call)
 
     @cached_property
@@ -92,7 +80,7 @@ class OnnxNode(Node):
             return np.asarray(store(x) if is_stored else x, self._arithmetic)
 
         feeds = {name: loaded(name, x) for name, x in self._by_name(operands).items()}
-        with from_onnx("onnx.reference cannot evaluate it"):
+        with from_library("onnx.reference cannot evaluate it"):
             results = self.evaluator.run(None, feeds)
         require(
             all(isinstance(y, np.ndarray | np.generic) for y in results),
@@ -143,7 +131,7 @@ def read_node(
     given = {name: constants[name] for name in names if name in constants}
     data = proto.input[:1] if proto.op_type in _ONLY_FIRST_IS_DATA else names
     weights = {name: x for name, x in given.items() if _is_rounded(x) and name in data}
-    with naming(where), from_onnx(f"the node {proto.name!r} has a bad attribute"):
+    with naming(where), from_library(f"the node {proto.name!r} has a bad attribute"):
         params = {each.name: _attribute(each) for each in proto.attribute}
     return OnnxNode(
         name=proto.name,
