@@ -15,7 +15,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 MAX_ELEMENTS = 2**30  # kernels index with 32-bit integers
-_NOT_NUMPYS = ("bfloat16", "float8")
+_NOT_NUMPYS = ("bfloat16", "float8", "float6_", "float4_")
 
 
 def as_array(argument: str, values: Any) -> Array:
@@ -65,6 +65,11 @@ def checked_shape(argument: str, shape: Any) -> Shape:
         f"{argument} has shape {shape}, which is over the limit of {MAX_ELEMENTS:,} elements.",
     )
     return shape
+
+
+def cycled(values: Array, shape: Shape) -> Array:
+    """Cut or repeated along each axis."""
+    return values[np.ix_(*(np.arange(n) % m for n, m in zip(shape, values.shape, strict=True)))]
 
 
 def axis_names(rank: int) -> tuple[str, ...]:
