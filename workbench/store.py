@@ -21,6 +21,7 @@ from workbench.files.paths import as_path, check_replaceable, start_of, write_fi
 from workbench.layers.record import Params
 from workbench.models.diffing.result import Diff, Pair
 from workbench.models.plan import Plan
+from workbench.models.quantization import Quantization
 from workbench.models.trace import Maps, Row, Trace
 from workbench.numerics.precision import Precision
 from workbench.options import Options
@@ -84,6 +85,7 @@ _PARTS = (
     Overview,
     Row,
     Pair,
+    Quantization,
     Maps,
     SavedBackend,
     SavedFunction,

@@ -26,7 +26,6 @@ from workbench.models.graph import Graph
 from workbench.models.load import Sample, holds_by_name, load_model
 from workbench.models.plan import plan, save_model
 from workbench.models.tracing import trace
-from workbench.numerics.precision import PRECISIONS
 from workbench.options import PACKS
 from workbench.testcases.text import parse_shapes
 from workbench.views.diff import diff_sections
@@ -69,8 +68,15 @@ def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
     parser.add_argument("--weights", help="the .bin file, if it is elsewhere")
     parser.add_argument("--seed", type=int, help="use random weights instead of a .bin file")
     parser.add_argument("--outputs", nargs="+", metavar="BLOB", help="stop at these blobs")
-    precisions = [each for each in PRECISIONS if each != "fp64"]
-    parser.add_argument("--precision", choices=precisions, default="fp16s", help="default: fp16s")
+    parser.add_argument(
+        "--precision",
+        default="fp16s",
+        help="fp32, fp16p, fp16s (default), fp16a, bf16s, int8, or a format of weights such as q4_0",
+    )
+    parser.add_argument("--activations", metavar="FORMAT", help="of the products' inputs, as int8")
+    parser.add_argument(
+        "--calibration", nargs="+", metavar="[NAME=]FILE", help="other samples, to set their scales"
+    )
     parser.add_argument(
         "--backend", choices=NAMED, default="reference", help="default: reference, which emulates"
     )
@@ -102,7 +108,7 @@ def _diff(arguments: Namespace) -> int:
     """Find the first layer at which a converted or quantised model departs from its source."""
     source, converted = load_model(arguments.model), load_model(arguments.converted)
     require(arguments.inputs, f"Give a file for each of {list(source.inputs)}.")
-    result = diff(source, converted, _samples(source, arguments))
+    result = diff(source, converted, _samples(source, arguments, arguments.inputs))
     show(arguments, result, result.to_dict())
     if arguments.html:
         write_report(
@@ -151,19 +157,21 @@ def _loaded(arguments: Namespace) -> tuple[Graph, list[Sample] | None, dict[str,
     )
     options = {
         name: value
-        for name in ("precision", "backend", "pack")
+        for name in ("precision", "activations", "backend", "pack")
         if (value := getattr(arguments, name))
     }
     require(
         arguments.inputs or getattr(arguments, "dumps", None),
         f"Give a file for each of {list(model.inputs)}.",
     )
-    return model, _samples(model, arguments) or None, options
+    if arguments.calibration:
+        options["calibration"] = _samples(model, arguments, arguments.calibration)
+    return model, _samples(model, arguments, arguments.inputs) or None, options
 
 
-def _samples(model: Graph, arguments: Namespace) -> list[Sample]:
+def _samples(model: Graph, arguments: Namespace, texts: list[str]) -> list[Sample]:
     files: dict[str, list[tuple[Path, str | None]]] = {name: [] for name in model.inputs}
-    for text in arguments.inputs:
+    for text in texts:
         name, _, path = text.partition("=")
         if name in files and path:
             files[name].append((as_path(name, path), arguments.key))
@@ -185,7 +193,7 @@ def _samples(model: Graph, arguments: Namespace) -> list[Sample]:
     given = [file for each in files.values() for file in each]
     has_images = any(path.suffix.lower() in IMAGES for path, _ in given)
     require(
-        has_images or not arguments.inputs or not any(image.values()),
+        has_images or not texts or not any(image.values()),
         "--mean, --norm and --bgr are for images.",
     )
     require(

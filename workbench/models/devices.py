@@ -1,12 +1,14 @@
 """Where the rounded side of a trace comes from: emulation, or a back end's kernels."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from workbench.backends.base import Backend
 from workbench.errors import KernelError
 from workbench.models.graph import Node, Outputs
-from workbench.models.steps import emulated, nothing_ran, runner, step
+from workbench.models.quantization import Quantization, Quantizer
+from workbench.models.steps import EXACT, emulated, nothing_ran, runner, step
 from workbench.models.trace import VERDICTS
 from workbench.numerics.formats import FORMATS
 from workbench.options import Options
@@ -48,8 +50,30 @@ class Device:
         """The options under which emulation holds the weights as `own` did."""
         return options
 
+    def by_weights(self, node: Node, operands: Outputs) -> Outputs | None:
+        """Its outputs if the weights alone were narrowed, unless the options say how they are."""
+        return None
+
     def notes(self) -> tuple[str, ...]:
         return ()
+
+
+class Quantized(Device):
+    def __init__(self, quantization: Quantization, keep: Collection[str]) -> None:
+        self._quantizer, self._keep = Quantizer(quantization), keep
+
+    def own(self, node: Node, operands: Outputs, options: Options) -> Outputs:
+        if node.name not in self._keep:
+            node, operands = self._quantizer(node, operands)
+        return step(node, operands, options)
+
+    def real(self, node: Node, operands: Outputs, options: Options) -> Seen:
+        return Seen(self.own(node, operands, options))
+
+    def by_weights(self, node: Node, operands: Outputs) -> Outputs | None:
+        if node.name in self._keep or not node.matrices:
+            return None
+        return step(self._quantizer.node(node), operands, EXACT)
 
 
 class Kernels(Device):

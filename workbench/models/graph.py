@@ -59,6 +59,24 @@ class Node:
         """In the model's own file."""
         return any(w.dtype == np.int8 for w in self.weights.values())
 
+    @property
+    def matrices(self) -> dict[str, int]:
+        """The float weights that it multiplies its first input by, each with its axis of outputs."""
+        is_by_column = self.layer == "Gemm" and not self.params.get("transB")
+        return {
+            name: -1 if is_by_column and name == "B_data" else 0
+            for name, w in self.weights.items()
+            if (name.endswith("weight_data") or name == "B_data")
+            and w.ndim > 1
+            and w.dtype.kind == "f"
+            and self.inputs
+        }
+
+    @property
+    def input_channels(self) -> int:
+        """The axis of that input which it sums over."""
+        return 0 if "onvolution" in self.layer else -1
+
     def dequantized(self, output: Array, blobs: Mapping[str, Array]) -> Array:
         """The values that its output stands for, if it is integers with a known scale."""
         return output

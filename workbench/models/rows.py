@@ -87,6 +87,7 @@ def _pooled(a: Row, b: Row) -> Row:
         low=min(a.low, b.low),
         overflow=a.overflow or b.overflow,
         remedy=a.remedy or b.remedy,
+        outliers=tuple(dict.fromkeys((*a.outliers, *b.outliers))),
         verdict=judged.verdict,
         finding=judged.finding,
         energy=energy,

@@ -11,6 +11,7 @@ from typing import Any
 from workbench.errors import known_names, require, whole_number
 from workbench.models.graph import Graph
 from workbench.models.load import Sample
+from workbench.models.quantization import Quantization
 from workbench.models.steps import EXACT, advance, operands_of, step
 from workbench.numerics.arrays import Array, Shape
 from workbench.numerics.formats import FLOAT16
@@ -53,6 +54,7 @@ class Row:
     underflow: float
     overflow: str = ""
     remedy: str = ""
+    outliers: tuple[int, ...] = ()  # channels of the input of a product
     verdict: str = ""
     finding: str = ""
     energy: float  # of the exact output: the weight of a sample when errors are pooled
@@ -97,6 +99,7 @@ class Row:
             f"values from {self.low:.4g} to {self.high:.4g}; headroom {times(self.headroom)};"
             f" underflow {self.underflow:.2%}; SQNR {self.sqnr:.1f} dB; worst channels {self.worst_channels}"
         )
+        numbers += f"; outlier input channels {self.outliers}" * bool(self.outliers)
         return "\n  ".join(filter(None, [self.headline, numbers, self.remedy, self.finding]))
 
     def to_dict(self) -> dict[str, Any]:
@@ -119,6 +122,7 @@ class Trace:
     output_errors: dict[str, float]
     reports: dict[str, Report] = field(default_factory=dict)  # of the first few faulty layers
     notes: tuple[str, ...] = ()
+    quantization: Quantization | None = None
     keep: tuple[str, ...] = ()
     # The layers that ran in fp32 to get past overflows, and the output error with every remedy.
     mended: tuple[str, ...] = ()
@@ -142,6 +146,10 @@ class Trace:
     def error(self) -> float:
         """The relative L2 error of the worst output."""
         return max(self.output_errors.values())
+
+    @property
+    def precision(self) -> str:
+        return str(self.quantization or self.options.precision)
 
     @property
     def first_overflow(self) -> str | None:
@@ -184,7 +192,7 @@ class Trace:
     def to_dict(self) -> dict[str, Any]:
         return {
             "model": self.name,
-            "precision": str(self.options.precision),
+            "precision": self.precision,
             "backend": self.backend,
             **{
                 name: getattr(self, name)
@@ -205,7 +213,7 @@ class Trace:
 
     @property
     def headline(self) -> str:
-        return f"TRACE  {self.name}, {len(self)} layers   {self.backend}, {self.options.precision}"
+        return f"TRACE  {self.name}, {len(self)} layers   {self.backend}, {self.precision}"
 
     def __str__(self) -> str:
         worst = max(self.output_errors, key=lambda name: self.output_errors[name])
@@ -232,6 +240,12 @@ class Trace:
                     f"own error {percent(row.own_error)}: {row.layer} {row.name}"
                     f" ({row.weight_share:.0%} from weights)"
                 )
+        if self.quantization or self.options.declared.is_quantized:
+            uneven = sorted((row for row in self.rows if row.outliers), key=lambda x: -x.own_error)
+            lines += [
+                f"outlier channels in the input of {row.layer} {row.name}: {row.outliers}"
+                for row in uneven[:_LISTED]
+            ]
         if any(row.own_error for row in self.rows):
             lines.append("a layer's own error is not its effect on the output: wb.plan gives that")
         tightest = min(self.rows, key=lambda row: row.headroom)

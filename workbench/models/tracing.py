@@ -12,13 +12,14 @@ from workbench.backends.choose import backend as choose
 from workbench.backends.choose import device_of
 from workbench.errors import KernelError, require
 from workbench.models import measure
-from workbench.models.devices import Device, Kernels, Seen
+from workbench.models.devices import Device, Kernels, Quantized, Seen
 from workbench.models.dumps import Dumps
 from workbench.models.graph import INPUT, Graph, Node, Outputs
 from workbench.models.load import Sample, checked_model, is_module, measurable, samples
 from workbench.models.measure import Sums
 from workbench.models.overflow import clamped, keeping, overflow_in
 from workbench.models.patterns import matching
+from workbench.models.quantization import for_model, quantization_for
 from workbench.models.rows import add_row, measured
 from workbench.models.run import Runs
 from workbench.models.steps import (
@@ -50,6 +51,8 @@ def trace(
     precision: str | Precision = "fp16s",
     backend: Any = "reference",
     keep: Any = (),
+    activations: str | None = None,
+    calibration: Any = None,
     dumps: Any = None,
     dtype: Any = None,
     layout: str = "NCHW",
@@ -60,7 +63,11 @@ def trace(
     The reference emulates the precision. Any other back end runs each layer, and is judged on it.
     `dumps` is a folder of a device's blobs to judge instead, in `dtype` and `layout`.
     A torch.nn.Module really runs. `keep` has the names or patterns of layers to leave in fp32.
+    An 8- or 4-bit `precision` is that of the weights, and `activations` that of the products'
+    inputs, whose scales may come from the samples in `calibration`.
     """
+    quantization = quantization_for(precision, activations, calibration, not is_module(model))
+    precision = "fp32" if quantization else precision
     if is_module(model):
         from workbench.models.modules.tracing import trace_module
 
@@ -68,10 +75,18 @@ def trace(
             backend == "reference" and not options and (dumps, dtype) == (None, None),
             "A module runs on PyTorch, so it takes no back end, dumps or other options.",
         )
-        return trace_module(model, inputs, Options(precision=precision), keep)
+        return trace_module(
+            model, inputs, Options(precision=precision), keep, quantization, calibration
+        )
     model, chosen = checked_model(model), choose(backend)
     settings = model_options(chosen, {**options, "precision": precision})
     device = Device() if chosen == REFERENCE else Kernels(chosen)
+    keep = matching("keep", keep, model.by_name)
+    if quantization:
+        require(
+            chosen == REFERENCE and dumps is None,
+            f"Only the reference emulates {quantization.weights}, so give no back end or dumps.",
+        )
     if dumps is None:
         require(
             (dtype, layout) == (None, "NCHW"),
@@ -83,7 +98,9 @@ def trace(
         inputs = device.inputs() if inputs is None else inputs
     fed = measurable(samples(model, inputs))
     require(dumps is None or len(fed) == 1, "A folder of dumps holds one sample, so give one.")
-    walk = _Walk(model, settings, device, matching("keep", keep, model.by_name))
+    quantization, notes = for_model(quantization, model, fed, calibration)
+    walk = _Walk(model, settings, Quantized(quantization, keep) if quantization else device, keep)
+    walk.label = quantization.weights if quantization else ""
     with progress_bar(len(fed) * len(model.nodes), "Tracing") as bar:
         for sample in fed:
             for _ in walk.through(sample):
@@ -95,7 +112,13 @@ def trace(
         rows=tuple(walk.finished_rows()),
         output_errors=walk.errors(walk.as_it_is),
         reports=walk.reports,
-        notes=(*device.notes(), *_whole_run(model, fed, chosen, settings, walk.keep)),
+        notes=(
+            *notes,
+            *_on_quantizing(model, walk.rows, bool(quantization) or settings.declared.is_quantized),
+            *device.notes(),
+            *_whole_run(model, fed, chosen, settings, walk.keep),
+        ),
+        quantization=quantization,
         keep=walk.keep,
         mended=tuple(walk.mended),
         mended_error=max(walk.errors(walk.lossy).values()) if walk.mended or walk.clamps else None,
@@ -103,6 +126,17 @@ def trace(
         model=model,
         inputs=tuple(fed),
     )
+
+
+def _on_quantizing(model: Graph, rows: dict[str, Row], was_asked: bool) -> Iterator[str]:
+    if count := sum(node.is_quantized for node in model.nodes):
+        yield (
+            f"{count} layers are quantised in the file, and the float64 run has them so too. What"
+            " that costs is not in these errors: wb.diff(float_model, model, inputs) gives it"
+        )
+    others = (rows[node.name] for node in model.nodes if not node.is_quantized)
+    if was_asked and all(row.precision == "fp32" for row in others):
+        yield "nothing was quantised: no layer that is not kept has float weights to multiply by"
 
 
 def _whole_run(
@@ -126,6 +160,7 @@ class _Walk:
         self.model, self.clamps = model, dict[str, str]()
         if device.can_rerun:
             self.model, self.clamps = clamped(model, storage(options), keep)
+        self.label = ""  # for the precision of the layers that the device quantises
         self.rows: dict[str, Row] = {}
         self.reports: dict[str, Report] = {}
         self.mended: dict[str, str] = {}  # each with the layer at which its overflow began
@@ -156,7 +191,10 @@ class _Walk:
             exact = step(node, operands, EXACT, sums)
             seen = device.real(node, given, asked)
             own = device.own(node, operands, asked)
-            row = _row(model, node, device.storing(asked), operands, sums, exact, own, seen)
+            by_weights = device.by_weights(node, operands)
+            held = device.storing(asked)
+            row = _row(model, node, held, operands, sums, exact, own, by_weights, seen)
+            row = row if by_weights is None else replace(row, precision=self.label)
             overflow, outputs = overflow_in(node, row, asked, given, exact, seen), seen.outputs
             if overflow and device.can_rerun:
                 unmended = dict(lossy) if unmended is None else unmended
@@ -194,12 +232,15 @@ def _row(
     sums: Sums,
     exact: Outputs,
     own: Outputs,
+    by_weights: Outputs | None,
     seen: Seen,
 ) -> Row:
     weights = node.stored_weights
-    by_weights = (
-        measure.with_rounded_weights(node, operands, options, sums.cases) if weights else exact
-    )
+    if by_weights is None:
+        by_weights = (
+            measure.with_rounded_weights(node, operands, options, sums.cases) if weights else exact
+        )
+    has_channels = node.matrices and operands[0].ndim
     is_int8 = any(w.dtype == np.int8 for w in node.weights.values()) and bool(sums.cases)
     precision = (for_case(sums.cases[0], options) if sums.cases else options).precision
     if node.layer == INPUT or (options.declared.is_quantized and not sums.cases):
@@ -211,6 +252,9 @@ def _row(
         accumulator=0.0 if is_int8 else sums.reach,
         peak=measure.peak([*exact, *weights]),
         underflow=measure.underflow(exact, options),
+        outliers=measure.outliers(np.moveaxis(operands[0], node.input_channels, 0))
+        if has_channels
+        else (),
         verdict=seen.verdict,
         finding=seen.finding,
         **measured(exact, own, by_weights, seen.outputs, model.channels_first),

@@ -96,9 +96,16 @@ class TracePanels:
             ms=4,
             label="accumulated",
         )
+        is_narrow = bool(self.trace.quantization) or self.trace.options.declared.is_quantized
         marks = (
             (np.isinf(total), "s", _LOST, "not finite"),
             (np.array([bool(row.overflow) for row in self.trace]), "v", "black", "overflow"),
+            (
+                np.array([is_narrow and bool(row.outliers) for row in self.trace]),
+                "d",
+                "purple",
+                "outliers",
+            ),
             (np.array([row.verdict in FAULTY for row in self.trace]), "X", RED, "fault"),
         )
         for mask, marker, colour, label in marks:

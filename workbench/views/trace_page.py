@@ -12,7 +12,7 @@ _LAYERS_DRAWN = 3
 _WRAPPED = "white-space: normal; overflow-wrap: anywhere; min-width: 16em"
 _COLUMNS = (
     "own_error", "accumulated_error", "overflow", "verdict", "layer", "weight_share", "headroom",
-    "underflow", "sqnr", "low", "high", "worst_channels",
+    "underflow", "sqnr", "low", "high", "worst_channels", "outliers",
 )  # fmt: skip
 
 

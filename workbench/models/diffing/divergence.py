@@ -113,8 +113,9 @@ def _located(pairing: Pairing, astray: list[Node], unmet: set[str]) -> Divergenc
     for each in stretch[:-1]:
         if _is_extra(pairing, each, blob, match):
             return Divergence(each, "Without it the two agree.", (), blob, match)
-    first = converted.model.channels_first
-    hint = _hint(first(plain(pairing.expected(match, y))), first(plain(y)))
+    hint = _hint(
+        *(converted.model.channels_first(plain(x)) for x in (pairing.expected(match, y), y))
+    )
     # Where the source has several products here too, the first ones should have been paired.
     theirs = unpaired_tail(pairing.source, [match.key], pairing.found)
     products = [index for index, each in enumerate(stretch) if _has_matrix(each)]
@@ -147,7 +148,7 @@ def _described(pairing: Pairing, blob: str) -> str:
 
 
 def _frontier(pairing: Pairing, node: Node, unmet: set[str], depth: int) -> list[str]:
-    """The source's unmet blobs that come soon after those at which this node's past was last paired."""
+    """The source's unmet blobs that come soon after the last pairs before this node."""
     converted, source = pairing.converted, pairing.source
     past = [*unpaired_tail(converted, list(node.inputs), set(pairing.pairs)), node]
     anchors = {
@@ -174,8 +175,9 @@ def _frontier(pairing: Pairing, node: Node, unmet: set[str], depth: int) -> list
 def _counterpart(
     pairing: Pairing, node: Node, after: list[Node], unmet: set[str]
 ) -> tuple[str, Match | None]:
-    """The source's blob that it most resembles, unless a node just after it does so more."""
-    converted, near = pairing.converted, set(_frontier(pairing, node, unmet, 24))
+    """The source's blob that it most resembles, unless a later node is nearer to that or an earlier one."""
+    converted, order = pairing.converted, list(pairing.source.blobs)
+    near = set(_frontier(pairing, node, unmet, 24))
     for blob in node.outputs:
         y = converted.blobs[blob]
         if not is_data(y):
@@ -186,7 +188,8 @@ def _counterpart(
         for later in after:
             z = converted.blobs.get(later.outputs[0])
             rivals = pairing.pool.near(z, RELATED, among=near.__contains__) if z is not None else []
-            if rivals and rivals[0].key == matches[0].key and rivals[0].error < matches[0].error:
+            is_nearer = rivals and rivals[0].error < matches[0].error
+            if is_nearer and order.index(rivals[0].key) <= order.index(matches[0].key):
                 break
         else:
             return blob, matches[0]

@@ -18,7 +18,20 @@ _MANY = 16  # elements: fewer may fit 16 bits by chance
 _NEAR = 0.02  # a tensor this close to the source's is that tensor
 _SLACK = 1e-6  # relative, for a fold that the converter worked out in float32
 # What an operator is spelled with, when a converter takes it apart.
-_USUAL = (0, 0.5, 1, 2, 3, 6, 1 / 6, 2**0.5, 0.5**0.5, 0.044715, (2 / np.pi) ** 0.5)
+_USUAL: tuple[float, ...] = (
+    0,
+    0.5,
+    1,
+    2,
+    3,
+    6,
+    1 / 6,
+    2**0.5,
+    0.5**0.5,
+    0.044715,
+    (2 / np.pi) ** 0.5,
+)
+_USUAL += tuple(size**power for size in range(2, 257) for power in (0.5, -0.5, -0.25))  # of a head
 
 
 @dataclass
@@ -130,7 +143,7 @@ class Weights:
         for name, w in node.weights.items():
             if not is_data(w) or (node.name, name) in self.doubtful:
                 continue
-            if w.size == 1 and np.isclose(abs(w.item()), _USUAL, 1e-3, 0).any():
+            if w.size == 1 and np.isclose(abs(w.item()), _USUAL, 1e-4, 0).any():
                 continue
             if not self.pool.near(w, 1e-5):
                 left = w.ravel()[:_MANY].astype(np.float32)

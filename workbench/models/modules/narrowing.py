@@ -1,12 +1,16 @@
 """A module as `.half()` or `.bfloat16()` leaves it, but with some submodules in float32."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.errors import require
-from workbench.models.modules.calls import copied, is_real, mapped, submodules
+from workbench.models.modules.calls import array, copied, is_real, mapped, submodules
+from workbench.models.quantization import Quantization
+from workbench.numerics.arrays import Array
 from workbench.numerics.precision import Precision
 from workbench.options import Options
 
@@ -35,10 +39,44 @@ def hold(module: torch.nn.Module, name: str, values: torch.Tensor) -> None:
     setattr(module, name, torch.nn.Parameter(values, False) if is_parameter else values)
 
 
+def matrices(part: torch.nn.Module) -> dict[str, int]:
+    """The weights that it multiplies its input by, each with its axis of outputs."""
+    if isinstance(part, torch.nn.MultiheadAttention):
+        return {key: 0 for key, w in own_tensors(part).items() if key.endswith("proj_weight")}
+    if isinstance(part, torch.nn.modules.conv._ConvNd):
+        axis = int(part.transposed)
+    elif isinstance(part, torch.nn.Linear) or type(part).__name__ == "Conv1D":  # GPT-2's Linear
+        axis = int(not isinstance(part, torch.nn.Linear))
+    else:
+        return {}
+    return {"weight": axis} if "weight" in own_tensors(part) else {}
+
+
+def input_channels(part: torch.nn.Module) -> int:
+    return -1 - len(part.kernel_size) if isinstance(part, torch.nn.modules.conv._ConvNd) else -1
+
+
+def _like(x: torch.Tensor, values: Array) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(values)).to(x)
+
+
+def _quantized_input(quantization: Quantization, name: str, part: Any, args: Any) -> Any:
+    if not quantization.activations or not args:
+        return None
+    held = _like(args[0], quantization.of_input(name, array(args[0]), input_channels(part)))
+    return tuple(held if x is args[0] else x for x in args)
+
+
 class Narrowed:
     """One copy of a module, whose kept submodules can be changed without rounding all again."""
 
-    def __init__(self, original: torch.nn.Module, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        original: torch.nn.Module,
+        dtype: torch.dtype,
+        quantization: Quantization | None = None,
+    ) -> None:
+        self.quantization = quantization
         self.module, self.dtype = copied(original), dtype
         self.parts = submodules(self.module)
         self.wide = {
@@ -48,6 +86,11 @@ class Narrowed:
         self.narrow = {
             name: {key: w.to(dtype) for key, w in each.items()} for name, each in self.wide.items()
         }
+        for name, part in self.parts.items() if quantization else ():
+            for key, axis in matrices(part).items():
+                assert quantization
+                w = self.wide[name][key]
+                self.narrow[name][key] = _like(w, quantization.of_weights(array(w), axis))
         self._hooks: list[Any] = []
         self.keep(())
 
@@ -69,6 +112,9 @@ class Narrowed:
         for name, part in self.parts.items():
             for key, w in (self.wide if name in self.kept else self.narrow)[name].items():
                 hold(part, key, w)
+            if self.quantization and name not in self.kept and matrices(part):
+                hook = partial(_quantized_input, self.quantization, name)
+                self._hooks.append(part.register_forward_pre_hook(hook))
         if not self.kept or self.dtype == torch.float32:
             return
         kept, border = {self.parts[name] for name in self.kept}, _Border(self.dtype)

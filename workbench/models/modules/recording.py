@@ -30,13 +30,11 @@ from workbench.models.readers.failures import from_library
 from workbench.numerics.arrays import Array
 
 
-@dataclass(frozen=True)
 class _Slot:
     """Stands in a call for a blob or a weight."""
 
-    name: str
-    dtype: torch.dtype
-    device: torch.device
+    def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
+        self.name, self.dtype, self.device = name, dtype, device
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -18,14 +18,23 @@ from workbench.models.modules.calls import (
     calls,
     copied,
     name_of,
+    named_leaves,
     outputs_of,
     submodules,
     widest,
 )
-from workbench.models.modules.narrowing import Narrowed, dtype_for, hold, own_tensors
+from workbench.models.modules.narrowing import (
+    Narrowed,
+    dtype_for,
+    hold,
+    input_channels,
+    matrices,
+    own_tensors,
+)
 from workbench.models.modules.watching import Key, Visit, Watch
 from workbench.models.overflow import MASK, ceiling, clamping, fits, keeping
 from workbench.models.patterns import matching
+from workbench.models.quantization import Quantization, shared_samples
 from workbench.models.rows import add_row, maps, measured
 from workbench.models.steps import Blobs, storage
 from workbench.models.trace import Row, Trace
@@ -36,11 +45,21 @@ from workbench.progress import progress_bar
 Visits = Mapping[Key, Visit]
 # An infinity that leaves a larger error than this was not a harmless part of a mask.
 _SPOILED = 0.1
+_FIRST = "0.0"  # among a visit's inputs: the first of the positional arguments
 
 
-def trace_module(module: torch.nn.Module, inputs: Any, options: Options, keep: Any) -> Trace:
+def trace_module(
+    module: torch.nn.Module,
+    inputs: Any,
+    options: Options,
+    keep: Any,
+    quantization: Quantization | None,
+    calibration: Any,
+) -> Trace:
     fed = calls(module, inputs)
-    tracer = _Tracer(module, fed[0], options, matching("keep", keep, submodules(module)))
+    quantization, notes = for_module(quantization, module, fed, calibration)
+    keep = matching("keep", keep, submodules(module))
+    tracer = _Tracer(module, fed[0], options, keep, quantization)
     rows: dict[str, Row] = {}
     exact, actual = [], []
     with progress_bar(len(fed), "Tracing") as bar:
@@ -51,6 +70,8 @@ def trace_module(module: torch.nn.Module, inputs: Any, options: Options, keep: A
             for row in made:
                 add_row(rows, row)
             bar.update()
+    if quantization and all(row.precision == "fp32" for row in rows.values()):
+        notes += ("nothing was quantised: no linear layer or convolution ran that is not kept",)
     mended_error = None
     if any(row.overflow for row in rows.values()):
         mended_error = measure.worst_error(exact, actual, list(exact[0]))
@@ -64,8 +85,30 @@ def trace_module(module: torch.nn.Module, inputs: Any, options: Options, keep: A
         keep=tuple(tracer.keep),
         mended=tuple(tracer.mended),
         mended_error=mended_error,
-        notes=tuple(notes_on(module, tracer.wide_type)),
+        quantization=quantization,
+        notes=(*notes, *notes_on(module, tracer.wide_type)),
     )
+
+
+def for_module(
+    quantization: Quantization | None, module: torch.nn.Module, judged: list[Call], calibration: Any
+) -> tuple[Quantization | None, tuple[str, ...]]:
+    """With its scales, and any note on where they came from."""
+    if quantization is None or calibration is None:
+        return quantization, ()
+    fed, single = calls(module, calibration, "calibration"), copied(module).float()
+    products = {name: part for name, part in submodules(single).items() if matrices(part)}
+
+    def inputs() -> Iterator[tuple[str, Array]]:
+        for call in fed:
+            with Watch().over(products) as visits:
+                called(single, call, torch.float32)
+            yield from ((x.name, x.inputs[_FIRST]) for x in visits.values() if _FIRST in x.inputs)
+
+    def arrays(call: Call) -> list[Array]:
+        return [array(x) for _, x in named_leaves((call.args, call.kwargs)) if torch.is_tensor(x)]
+
+    return quantization.calibrated(inputs()), shared_samples(map(arrays, fed), map(arrays, judged))
 
 
 def device_of(module: torch.nn.Module) -> str:
@@ -83,7 +126,7 @@ def _as_it_is(
     module: torch.nn.Module, fed: list[Call], exact: list[Blobs], tracer: "_Tracer"
 ) -> dict[str, float]:
     """The output errors with nothing mended, and no hooks, which turn some fused kernels off."""
-    plain = Narrowed(module, tracer.low.dtype)
+    plain = Narrowed(module, tracer.low.dtype, tracer.low.quantization)
     plain.keep(tracer.keep)
     try:
         actual = [outputs_of(called(plain.module, call, plain.input_type)) for call in fed]
@@ -94,10 +137,15 @@ def _as_it_is(
 
 class _Tracer:
     def __init__(
-        self, module: torch.nn.Module, call: Call, options: Options, keep: list[str]
+        self,
+        module: torch.nn.Module,
+        call: Call,
+        options: Options,
+        keep: list[str],
+        quantization: Quantization | None,
     ) -> None:
         self.options, self.keep, self.format = options, keep, storage(options)
-        self.low = Narrowed(module, dtype_for(options))
+        self.low = Narrowed(module, dtype_for(options), quantization)
         self.wide, self.wide_type = widest(module, call)
         self.mended: list[str] = []
         self.clamps = self._clamp_masks()
@@ -198,10 +246,15 @@ class _Tracer:
         if (error := _error(*handed)) > fields["own_error"] and next(part.children(), None):
             fields |= {"own_error": error, "activation_error": error, "own": maps(*handed, first)}
         is_kept = clean.name in self.kept
+        precision, quantization = str(self.options.precision), self.low.quantization
+        x = clean.inputs.get(_FIRST) if matrices(part) else None
+        if quantization and matrices(part):
+            precision = quantization.weights
         return Row(
             name=clean.name,
             layer=name_of(part),
-            precision="fp32" if is_kept else str(self.options.precision),
+            precision="fp32" if is_kept else precision,
+            outliers=() if x is None else measure.outliers(np.moveaxis(x, input_channels(part), 0)),
             accumulator=0.0,
             peak=measure.peak([*exact, *self._weights(clean.name)]),
             underflow=0.0 if is_kept else measure.underflow(exact, self.options),

@@ -15,12 +15,15 @@ from workbench.models.readers.failures import from_library
 from workbench.models.readers.onnx_call import Call
 from workbench.models.readers.onnx_file import reads, tensors
 from workbench.models.readers.onnx_layers import MAPPINGS
-from workbench.models.readers.onnx_operators import Evaluator
+from workbench.models.readers.onnx_operators import RUNTIME_DOMAIN, Evaluator
+from workbench.models.readers.onnx_quantized import OUTPUT_SCALES, QUANTIZED, dequantized, quantized
 from workbench.numerics.arrays import Array, is_float
 from workbench.testcases.case import Case, case
 
 # Their other inputs are sizes and thresholds, which stay in float32 in a 16-bit model.
 _ONLY_FIRST_IS_DATA = ("Resize", "Upsample")
+# Of the second input of each product: the axis of its output channels.
+_OUTPUT_AXES = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1, "Gemm": -1, "Attention": -1}
 # Their results depend on float32's very bits.
 _IN_FLOAT32 = ("BitCast", "QuantizeLinear", "DynamicQuantizeLinear")
 
@@ -36,6 +39,35 @@ class OnnxNode(Node):
     @property
     def stored_weights(self) -> list[Array]:
         return list(self.weights.values())
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.layer in QUANTIZED
+
+    @property
+    def matrices(self) -> dict[str, int]:
+        axis = 0 if self.params.get("transB") else _OUTPUT_AXES.get(self.layer)
+        name = "".join(self.proto.input[1:2])
+        is_product = axis is not None and name in self.weights and self.weights[name].ndim > 1
+        return {name: axis or 0} if is_product and self.proto.input[0] in self.inputs else {}
+
+    @property
+    def input_channels(self) -> int:
+        return 1 if self.layer.startswith("Conv") else -1
+
+    def _output_scale(self, blobs: Mapping[str, Array]) -> list[Any]:
+        """With the zero point. They are None if the output is not quantised."""
+        place = OUTPUT_SCALES.get(self.layer, len(self.proto.input))
+        names = [*self.proto.input[place:], "", ""][:2]
+        return [self.settings.get(name, blobs.get(name)) for name in names]
+
+    def dequantized(self, output: Array, blobs: Mapping[str, Array]) -> Array:
+        scale, zero = self._output_scale(blobs)
+        return output if scale is None else dequantized(output, scale, zero)
+
+    def quantized(self, values: Array, output: Array, blobs: Mapping[str, Array]) -> Array:
+        scale, zero = self._output_scale(blobs)
+        return values if scale is None else quantized(values, scale, zero, output.dtype)
 
     def _by_name(self, operands: Outputs) -> dict[str, Array]:
         return {**self.settings, **self.weights, **dict(zip(self.inputs, operands, strict=True))}
@@ -64,7 +96,8 @@ class OnnxNode(Node):
     @cached_property
     def _arithmetic(self) -> Any:
         """A subgraph or a function has constants of its own, and onnx.reference mixes no types."""
-        if self.proto.domain or any(each.HasField("g") for each in self.proto.attribute):
+        is_function = self.proto.domain not in ("", RUNTIME_DOMAIN)
+        if is_function or any(each.HasField("g") for each in self.proto.attribute):
             own = (helper.tensor_dtype_to_np_dtype(each.data_type) for each in tensors(self.proto))
             return next((dtype for dtype in own if _is_rounded(np.empty(0, dtype))), np.float32)
         return np.float32 if self.layer in _IN_FLOAT32 else np.float64
@@ -76,7 +109,9 @@ class OnnxNode(Node):
             if not _is_rounded(x):
                 return x
             is_data = self.layer not in _ONLY_FIRST_IS_DATA or name == self.proto.input[0]
-            is_stored = is_data and (name in self.weights or not only_weights)
+            is_stored = (
+                is_data and name not in self.settings and (name in self.weights or not only_weights)
+            )
             return np.asarray(store(x) if is_stored else x, self._arithmetic)
 
         feeds = {name: loaded(name, x) for name, x in self._by_name(operands).items()}
@@ -131,6 +166,8 @@ def read_node(
     given = {name: constants[name] for name in names if name in constants}
     data = proto.input[:1] if proto.op_type in _ONLY_FIRST_IS_DATA else names
     weights = {name: x for name, x in given.items() if _is_rounded(x) and name in data}
+    if proto.op_type in QUANTIZED:  # its scales stay as they are at any precision
+        weights = {}
     with naming(where), from_library(f"the node {proto.name!r} has a bad attribute"):
         params = {each.name: _attribute(each) for each in proto.attribute}
     return OnnxNode(

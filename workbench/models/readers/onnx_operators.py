@@ -15,17 +15,20 @@ import numpy as np
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
-from scipy.special import log_softmax, softmax
+from scipy.special import erf, log_softmax, softmax
 
 from workbench.errors import require
 from workbench.models.readers.onnx_call import Call
+from workbench.models.readers.onnx_fused import FUSED
 from workbench.models.readers.onnx_loops import Loop, Scan
+from workbench.models.readers.onnx_quantized import RUNTIME, STANDARD
 from workbench.models.readers.onnx_recurrent import recurrent
 from workbench.models.readers.onnx_resize import resize
 from workbench.models.readers.onnx_windows import average_pool, conv_transpose, lp_pool, max_pool
 from workbench.numerics.arrays import Array
 
 Operator = Callable[[Call], Any]
+RUNTIME_DOMAIN = "com.microsoft"
 
 
 def _stock(call: Call, opset: int, outputs: int = 1, **attributes: Any) -> tuple[Any, ...]:
@@ -147,10 +150,12 @@ _BEFORE: dict[float, dict[str, Operator]] = {
         "MaxPool": max_pool,
         "Scatter": lambda call: _stock(replace(call, operator="ScatterElements"), 11),
         "Slice": _slice,
+        "Erf": lambda call: erf(call[0]).astype(call[0].dtype),  # onnx's is slow, and in float32
         "Softsign": lambda call: call[0] / (1 + np.abs(call[0])),
         **dict.fromkeys(("Resize", "Upsample"), resize),
         **dict.fromkeys(("RNN", "GRU", "LSTM"), recurrent),
         **dict.fromkeys(_RANDOM, _seeded),
+        **STANDARD,
     },
 }
 
@@ -164,18 +169,26 @@ class _Ours(OpRun):
         call = Call(self.op_type, operands, given, self.run_params["opsets"][""], self.output[0])
         made = type(self).function(call)
         made = made if isinstance(made, tuple) else (made,)
-        require(not any(self.output[len(made) :]), "its outputs for training are not supported.")
-        return tuple(map(np.asarray, made))
+        require(
+            not any(self.output[len(made) :]),
+            "its outputs for training, or its state, are not supported.",
+        )
+        return tuple(map(np.asarray, made[: len(self.output)]))
 
 
 @cache
 def _operators(opset: int) -> list[type[OpRun]]:
-    return [Loop, Scan] + [
+    runtimes: list[type[OpRun]] = [
+        type(name, (_Ours,), {"function": function, "op_domain": RUNTIME_DOMAIN})
+        for name, function in (FUSED | RUNTIME).items()
+    ]
+    standard: list[type[OpRun]] = [
         type(name, (_Ours,), {"function": function})
         for before, table in _BEFORE.items()
         for name, function in table.items()
         if opset < before
     ]
+    return [Loop, Scan, *runtimes, *standard]
 
 
 class Evaluator(ReferenceEvaluator):
