@@ -16,7 +16,8 @@ from workbench.layers.registry import layer_names
 from workbench.magics import load_ipython_extension
 from workbench.models.diffing.diff import diff
 from workbench.models.load import load_model
-from workbench.models.plan import plan, save_model
+from workbench.models.plan import save_model
+from workbench.models.planning.planner import plan
 from workbench.models.run import run_model
 from workbench.models.tracing import trace
 from workbench.numerics.catalog import round_to

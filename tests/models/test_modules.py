@@ -124,3 +124,32 @@ def test_pytorchs_own_transformer_with_samples_of_two_lengths(tmp_path):
 def test_mistakes_are_named(keywords, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.trace(Block(), **{"inputs": tokens(), **keywords})
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(("precision", "share"), [("bf16s", 0.8), ("bf16s", 0.1), ("q4_0", 0.6)])
+def test_an_applied_plan_gives_its_error(precision, share, is_large, monkeypatch, tmp_path):
+    if is_large:
+        monkeypatch.setattr("workbench.models.modules.planning.LARGE", 0)
+    model, x = nn.Sequential(Block(), Block()), tokens()
+    before = wb.trace(model, x, precision=precision).error
+    plan = wb.plan(model, x, precision=precision, target=share * before)
+    assert plan.met and plan.keep and plan.error_before == pytest.approx(before)
+    wb.save(plan, tmp_path / "plan.wb")
+    mended = copy.deepcopy(wb.load(tmp_path / "plan.wb").apply(model))
+    assert off(exact(model, x), mended(x)) == pytest.approx(plan.error, rel=1e-3)
+    assert wb.trace(model, x, precision=precision, keep=plan.keep).error == pytest.approx(
+        plan.error
+    )
+    assert model[0].up.weight.dtype == torch.float32
+    with pytest.raises(wb.WorkbenchError, match="another model"):
+        plan.apply(Block())
+
+
+def test_a_plan_for_accuracy_keeps_only_the_layer_that_overflows():
+    def agreement(expected, actual):
+        return (expected.argmax(-1) == actual.argmax(-1)).mean()
+
+    plan = wb.plan(Block(casts=False), tokens(1000), target=0.95, metric=agreement)
+    assert (plan.keep, plan.is_score) == (("norm",), True)
+    assert max(plan.effects, key=plan.effects.get) == "norm"

@@ -24,7 +24,8 @@ from workbench.files.tensor_file import DTYPES, LAYOUTS, read_dump, read_tensor
 from workbench.models.diffing.diff import diff
 from workbench.models.graph import Graph
 from workbench.models.load import Sample, holds_by_name, load_model
-from workbench.models.plan import plan, save_model
+from workbench.models.plan import save_model
+from workbench.models.planning.planner import plan
 from workbench.models.tracing import trace
 from workbench.options import PACKS
 from workbench.testcases.text import parse_shapes
@@ -53,6 +54,8 @@ def add_commands(commands: Any) -> None:
         default=0.01,
         help="relative L2 error of each output (default: 0.01)",
     )
+    parser.add_argument("--groups", nargs="+", metavar="PATTERN", help="each is kept whole or not")
+    parser.add_argument("--candidates", nargs="+", metavar="PATTERN", help="all that may be kept")
     parser.add_argument("--save", type=output_path, help="write the model with the plan in it")
     parser = add_command(commands, "diff", _diff, "net.onnx net.param input.npy --html diff.html")
     parser.add_argument("model", metavar="source", help="an .onnx or .param file")
@@ -141,7 +144,14 @@ def _plan(arguments: Namespace) -> int:
     model, inputs, options = _loaded(arguments)
     if arguments.save:
         model.check_destination(arguments.save)
-    result = plan(model, inputs, target=arguments.target, **options)
+    result = plan(
+        model,
+        inputs,
+        target=arguments.target,
+        groups=arguments.groups,
+        candidates=arguments.candidates,
+        **options,
+    )
     show(arguments, result, result.to_dict())
     if arguments.html:
         write_report(arguments.html, f"Plan for {model.name}", plan_sections(result))

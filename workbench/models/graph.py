@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -147,6 +148,11 @@ class Graph:
     @cached_property
     def by_name(self) -> dict[str, Node]:
         return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the whole file, whatever the outputs."""
+        return f"{zlib.crc32(self.weight_bytes(), zlib.crc32(self.text(()).encode())):08x}"
 
     def node(self, name: str) -> Node:
         if name not in self.by_name:

@@ -12,8 +12,9 @@ from workbench.backends.base import Backend
 from workbench.backends.choose import backend as choose
 from workbench.backends.choose import call
 from workbench.errors import Crashed, KernelError, Unsupported
-from workbench.models.graph import Graph
+from workbench.models.graph import Graph, Outputs
 from workbench.models.load import Sample, checked_model, has_several, samples
+from workbench.models.quantization import Quantization, Quantizer
 from workbench.models.steps import (
     Blobs,
     advance,
@@ -41,7 +42,15 @@ def run_model(model: Graph, inputs: Any, backend: Any = "reference", **options: 
 class Runs:
     """Runs of one model on the same samples. Each resumes, if it can, from a point in the last."""
 
-    def __init__(self, model: Graph, fed: list[Sample], backend: Backend, options: Options) -> None:
+    def __init__(
+        self,
+        model: Graph,
+        fed: list[Sample],
+        backend: Backend,
+        options: Options,
+        quantization: Quantization | None = None,
+    ) -> None:
+        self._quantizer = quantization and Quantizer(quantization)
         self.model, self.fed, self.backend, self.options = model, fed, backend, options
         self._last: list[bool] = []
         self._saved_at, self._saved = 0, fed
@@ -66,8 +75,11 @@ class Runs:
         for index in span:
             node = self.model.nodes[index]
             options = masked(node, self.options, kept[index])
+            operands: Outputs = operands_of(node, blobs)
+            if self._quantizer and not kept[index]:
+                node, operands = self._quantizer(node, operands)
             try:
-                outputs = step(node, operands_of(node, blobs), options, run_case)
+                outputs = step(node, operands, options, run_case)
             except KernelError as error:
                 error.add_note(f"In {node.where}, {node.layer} {node.name!r}.")
                 raise

@@ -104,38 +104,57 @@ class Narrowed:
         held = {each for name in names for each in self.parts[name].modules()}
         return {name for name, part in self.parts.items() if part in held}
 
-    def keep(self, names: Collection[str]) -> None:
-        self.kept = self.inside(names)
+    def _hold(self, kept: set[str]) -> None:
+        self.kept = kept
         for hook in self._hooks:
             hook.remove()
         self._hooks = []
         for name, part in self.parts.items():
-            for key, w in (self.wide if name in self.kept else self.narrow)[name].items():
+            for key, w in (self.wide if name in kept else self.narrow)[name].items():
                 hold(part, key, w)
-            if self.quantization and name not in self.kept and matrices(part):
+            if self.quantization and name not in kept and matrices(part):
                 hook = partial(_quantized_input, self.quantization, name)
                 self._hooks.append(part.register_forward_pre_hook(hook))
-        if not self.kept or self.dtype == torch.float32:
+
+    def keep(self, names: Collection[str], rounds_inputs: bool = False) -> None:
+        self._hold(self.inside(names))
+        if not (self.kept or rounds_inputs) or self.dtype == torch.float32:
             return
-        kept, border = {self.parts[name] for name in self.kept}, _Border(self.dtype)
-        for part in self.parts.values():
-            if part in kept:
-                self._hooks += [
-                    part.register_forward_pre_hook(border.enter, with_kwargs=True),
-                    part.register_forward_hook(border.leave, always_call=True),
-                ]
+        kept = [self.parts[name] for name in self.kept]
+        border = _Border(self.dtype, is_whole=self.module in kept)
+        self._around(kept, border.enter, border.leave)
         self._hooks += [
             self.module.register_forward_pre_hook(border.start, with_kwargs=True, prepend=True),
             self.module.register_forward_hook(border.finish),
         ]
-        border.whole = self.module in kept
+
+    def narrow_only(self, names: Collection[str]) -> None:
+        """The reverse: all is in float32 but these."""
+        self._hold(self.parts.keys() - self.inside(names))
+        inner = {each for name in names for each in self.inside([name]) - {name}}
+
+        def cast(dtype: torch.dtype, tree: Any) -> Any:
+            return mapped(lambda _, x: x.to(dtype) if is_real(x) else x, tree)
+
+        self._around(
+            [self.parts[name] for name in names if name not in inner],
+            lambda _, *given: cast(self.dtype, given),
+            lambda _, args, result: cast(torch.float32, result),
+        )
+
+    def _around(self, parts: list[torch.nn.Module], before: Any, after: Any) -> None:
+        for part in parts:
+            self._hooks += [
+                part.register_forward_pre_hook(before, with_kwargs=True),
+                part.register_forward_hook(after, always_call=True),
+            ]
 
 
 class _Border:
     """Casts on the way into the outermost kept submodule that is running, and out of it."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self.depth, self.whole = dtype, 0, False
+    def __init__(self, dtype: torch.dtype, is_whole: bool) -> None:
+        self.dtype, self.depth, self.whole = dtype, 0, is_whole
 
     def start(self, _: Any, args: Any, kwargs: Any) -> Any:
         return None if self.whole else mapped(self._narrowed, (args, kwargs))

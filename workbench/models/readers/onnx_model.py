@@ -1,7 +1,9 @@
 """An ONNX model as a graph."""
 
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,13 @@ class OnnxModel(Graph):
             f"{self.name}: the input {name!r} has values that its type, {dtype.name}, cannot hold.",
         )
         return converted
+
+    @cached_property
+    def fingerprint(self) -> str:
+        code = zlib.crc32(repr(_wiring(self.proto.graph.node)).encode())
+        for tensor in self.proto.graph.initializer:
+            code = zlib.crc32(tensor.raw_data or tensor.SerializeToString(), code)
+        return f"{code:08x}"
 
     def channels_first(self, values: Array) -> Array:
         if values.ndim < 2:

@@ -1,0 +1,82 @@
+"""How few layers a plan keeps, and how fast: `python -m benchmarks.plans [size] [speed]`.
+
+`size` needs WORKBENCH_TEST_MODELS, and `speed` downloads MiniLM. Times are CPU time.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import workbench as wb
+from workbench.backends.choose import NAMED
+from workbench.models.load import samples
+from workbench.models.measure import worst_error
+from workbench.models.run import Runs
+from workbench.models.steps import model_options
+
+
+def detectors(folder):
+    from PIL import Image, ImageDraw
+
+    def face(*shape, mean=127, norm=1 / 128):
+        return wb.read_tensor(folder / "photos/astronaut.png", shape, mean=mean, norm=norm)
+
+    page = Image.new("RGB", (384, 192), "white")
+    ImageDraw.Draw(page).text((20, 20), "Is it rounding\nor a bug?", "black", font_size=40)
+    yield "ncnn_mtcnn/det1.param", face(3, 48, 48)
+    yield "ncnn_mtcnn/det3.param", face(3, 48, 48)
+    yield "ncnn_ultraface_rfb320/RFB-320.param", face(3, 240, 320)
+    yield "ncnn_ppocrv5_det/PP_OCRv5_mobile_det.param", (np.moveaxis(np.float32(page), 2, 0) - 114) / 58
+
+
+def size():
+    """To halve the bf16 error on ncnn, against the shortest prefix of the ranking by effect."""
+    folder = Path(os.environ["WORKBENCH_TEST_MODELS"])
+    for file, x in detectors(folder):
+        model, ncnn = wb.load_model(folder / file), NAMED["ncnn"]
+        exact = [wb.run_model(model, x, precision="fp64")]
+        runs = Runs(model, samples(model, x), ncnn, model_options(ncnn, {"precision": "bf16s"}))
+        target = worst_error(exact, runs.outputs(), model.outputs) / 2
+        plan = wb.plan(model, x, precision="bf16s", target=target, backend="ncnn")
+        ranked = sorted(plan.effects, key=lambda name: -plan.effects[name])
+        plain = next(
+            count
+            for count in range(len(ranked) + 1)
+            if worst_error(exact, runs.outputs(ranked[:count]), model.outputs) <= target
+        )
+        print(f"{file}: {len(plan.keep)} layers in {plan.runs} runs; ranking, {plain}", flush=True)
+
+
+def speed():
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model, settings = wb.load_model(path), onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, settings)
+    for shape in ((1, 16), (1, 128), (8, 64)):
+        words = np.random.default_rng(0).integers(1000, 20000, shape)
+        x = {"input_ids": words, "attention_mask": words * 0 + 1, "token_type_ids": words * 0}
+        session.run(None, x)
+        start = time.process_time()
+        for _ in range(36):
+            session.run(None, x)
+        theirs = time.process_time() - start
+        for precision, target in (("fp16s", 6e-4), ("bf16s", 6e-3), ("q4_0", 0.1)):
+            start = time.process_time()
+            plan = wb.plan(model, x, precision=precision, target=target)
+            ours = time.process_time() - start
+            print(
+                f"{shape} tokens, {precision}: {ours:.1f} s, {ours / theirs:.1f} times 36 runs;"
+                f" keeps {len(plan.kept_units)} of {len(plan.effects)}, in {plan.runs} runs",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("size", "speed"):
+        {"size": size, "speed": speed}[name]()

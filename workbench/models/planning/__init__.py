@@ -1,0 +1,1 @@
+"""Choosing the layers to keep in fp32."""
