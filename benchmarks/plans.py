@@ -29,25 +29,36 @@ def detectors(folder):
     yield "ncnn_mtcnn/det1.param", face(3, 48, 48)
     yield "ncnn_mtcnn/det3.param", face(3, 48, 48)
     yield "ncnn_ultraface_rfb320/RFB-320.param", face(3, 240, 320)
-    yield "ncnn_ppocrv5_det/PP_OCRv5_mobile_det.param", (np.moveaxis(np.float32(page), 2, 0) - 114) / 58
+    yield (
+        "ncnn_ppocrv5_det/PP_OCRv5_mobile_det.param",
+        (np.moveaxis(np.float32(page), 2, 0) - 114) / 58,
+    )
+    yield "onnx_yunet/yunet_n_320_320.onnx", face(1, 3, 320, 320, mean=0, norm=1)
 
 
 def size():
-    """To halve the bf16 error on ncnn, against the shortest prefix of the ranking by effect."""
+    """To cut the bf16 error to a half and a quarter, against the ranking's shortest prefix."""
     folder = Path(os.environ["WORKBENCH_TEST_MODELS"])
     for file, x in detectors(folder):
-        model, ncnn = wb.load_model(folder / file), NAMED["ncnn"]
+        model = wb.load_model(folder / file)
+        backend = NAMED["ncnn" if file.endswith(".param") else "reference"]
         exact = [wb.run_model(model, x, precision="fp64")]
-        runs = Runs(model, samples(model, x), ncnn, model_options(ncnn, {"precision": "bf16s"}))
-        target = worst_error(exact, runs.outputs(), model.outputs) / 2
-        plan = wb.plan(model, x, precision="bf16s", target=target, backend="ncnn")
-        ranked = sorted(plan.effects, key=lambda name: -plan.effects[name])
-        plain = next(
-            count
-            for count in range(len(ranked) + 1)
-            if worst_error(exact, runs.outputs(ranked[:count]), model.outputs) <= target
-        )
-        print(f"{file}: {len(plan.keep)} layers in {plan.runs} runs; ranking, {plain}", flush=True)
+        options = model_options(backend, {"precision": "bf16s"})
+        runs = Runs(model, samples(model, x), backend, options)
+        for share in (0.5, 0.25):
+            target = share * worst_error(exact, runs.outputs(), model.outputs)
+            plan = wb.plan(model, x, precision="bf16s", target=target, backend=backend.name)
+            ranked = sorted(plan.effects, key=lambda name: -plan.effects[name])
+            plain = next(
+                count
+                for count in range(len(ranked) + 1)
+                if worst_error(exact, runs.outputs(ranked[:count]), model.outputs) <= target
+            )
+            print(
+                f"{file}, to {share} of {plan.error_before:.2%}: {len(plan.keep)} layers in"
+                f" {plan.runs} runs; the ranking needs {plain}",
+                flush=True,
+            )
 
 
 def speed():

@@ -38,6 +38,7 @@ from workbench.verdict.judge import judge
 from workbench.verdict.rules import compare
 from workbench.views.explorer import explore
 from workbench.views.heatmap import heatmap
+from workbench.views.saved_page import save_page
 
 __all__ = [
     "DeviceMat",
@@ -77,6 +78,7 @@ __all__ = [
     "run_model",
     "save",
     "save_model",
+    "save_page",
     "shrink",
     "sweep",
     "tensor",

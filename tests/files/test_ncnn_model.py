@@ -94,7 +94,7 @@ def test_a_param_as_people_save_it(tmp_path, text):
             BIN,
             "line 5, Relu 'relu': Unknown layer 'Relu'. Did you mean 'ReLU'",
         ),
-        (PARAM.replace("ReLU", "DetectionOutput"), BIN, r"post-processor.*outputs=.*\['a'\]"),
+        (PARAM.replace("ReLU", "YoloDetectionOutput"), BIN, r"post-processor.*outputs=.*\['a'\]"),
         (
             PARAM.replace("1 1 a out", "1 1 b out"),
             BIN,

@@ -47,6 +47,8 @@ def test_only_the_layer_that_went_wrong_fails(small, x, tmp_path, folder, precis
     trace = wb.trace(small, x, precision=precision, dumps=folder)
     assert (trace.first_fault, trace["conv2"].verdict) == ("conv2", "fail")
     assert trace["conv2"].finding.startswith(("lane", "scale"))
+    assert trace["conv2"].own_error > 0.1 > trace["relu1"].own_error
+    assert {channel % 4 for channel in trace["conv2"].worst_channels} == {3}
 
 
 @pytest.mark.parametrize(
@@ -100,3 +102,17 @@ def test_packed_16_bit_dumps(small, x, tmp_path, folder):
 def test_a_folder_with_no_blob_is_refused(small, x, folder):
     with pytest.raises(wb.WorkbenchError, match="no file is named after a blob"):
         wb.trace(small, x, dumps=folder)
+
+
+def test_files_may_be_named_otherwise_and_one_may_be_bad(small, x, tmp_path, folder):
+    blobs = blobs_from_ncnn(small, tmp_path, x, "fp32")
+    blobs["g"][2] = 0
+    dump({f"t{i}": y for i, y in enumerate(blobs.values())}, folder, "raw")
+    (folder / "t1.bin").write_bytes(b"cut short")
+    names = {f"t{i}": blob for i, blob in enumerate(blobs)} | {"t11": "fc"}
+    for given in (names, names.get):
+        trace = wb.trace(small, x, precision="fp32", dumps=folder, names=given)
+        assert (trace.first_fault, trace["conv1"].verdict) == ("conv4", "")
+        assert "t1.bin" in trace.notes[-1]
+    with pytest.raises(wb.WorkbenchError, match="Unknown blob or layer 'conv9'"):
+        wb.trace(small, x, dumps=folder, names={"t0": "conv9"})

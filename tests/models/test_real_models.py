@@ -187,3 +187,27 @@ def test_every_graph_loads_with_the_shapes_that_ncnn_recorded(models):
                 assert [shapes[blob] for blob in line.tops] == hinted(line), (path.name, line.name)
                 compared += 1
     assert compared > 2000
+
+
+@pytest.mark.parametrize(
+    "backend", [("ncnn", "bf16s"), full(("ncnn-vulkan", "fp16s")), full(("ncnn-vulkan", "fp16a"))]
+)
+def test_a_trace_of_a_saved_plan_gives_what_ncnn_does(real, tmp_path, backend):
+    backend, precision = backend
+    if backend not in [each.name for each in wb.devices()]:
+        pytest.skip("no Vulkan device")
+    model, (x, *_) = real("ultraface" if backend == "ncnn" else "det1")
+    exact = [wb.run_model(model, x, precision="fp64")]
+    if backend == "ncnn":
+        model.save(tmp_path / "kept.param", ["245", "247", "250", "251"])
+    else:
+        target = 0.6 * error(exact, wb.run_model(model, [x], backend, precision=precision))
+        plan = wb.plan(model, x, precision=precision, target=target, backend=backend)
+        wb.save_model(model, tmp_path / "kept.param", plan=plan)
+    saved = wb.load_model(tmp_path / "kept.param")
+    real_error = error(exact, wb.run_model(saved, [x], backend, precision=precision))
+    if backend == "ncnn":
+        assert wb.trace(saved, x, precision=precision).error == pytest.approx(real_error, rel=0.15)
+    else:
+        print(plan)
+        assert 0 < len(plan.keep) < plan.layers and real_error == pytest.approx(plan.error)

@@ -90,3 +90,13 @@ def test_a_model_on_which_nothing_ran_is_a_failure_and_not_bad_input(written, x,
 def test_an_input_of_nothing_but_nan_is_not_reported_as_free_of_error(written, measure):
     with pytest.raises(wb.WorkbenchError, match="all NaN"):
         measure(written("Input x 0 1 x", "ReLU r 1 1 x y"), np.full(4, np.nan))
+
+
+def test_a_notebook_can_write_the_page(small, x, tmp_path):
+    trace, page = wb.trace(small, x), tmp_path / "page.html"
+    page.write_text("mine")
+    with pytest.raises(wb.WorkbenchError, match="report of ours"):
+        wb.save_page(trace, page)
+    page.unlink()
+    wb.save_page(trace, page)
+    assert page.read_text().index("<th>own error") < page.read_text().index("<th>layer")

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import require
-from workbench.files.paths import as_path, check_replaceable, start_of
-from workbench.views.page import write_page
+from workbench.files.paths import as_path
+from workbench.views.page import check_page, write_page
 
 PASSED, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-_IN_EVERY_REPORT = b"font: 15px/1.45 system-ui"  # of every release, from views/page.html
 
 
 def add_command(
@@ -50,7 +49,7 @@ def output_path(text: str) -> Path:
 
 def _report_path(text: str) -> Path:
     path = output_path(text)
-    check_replaceable(path, "a report of ours", lambda old: _IN_EVERY_REPORT in start_of(old))
+    check_page(path)
     return path
 
 

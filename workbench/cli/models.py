@@ -38,6 +38,7 @@ def add_commands(commands: Any) -> None:
         commands, "trace", _trace, "net.param input.npy --precision bf16s --html trace.html"
     )
     parser.add_argument("--dumps", help="a folder of a device's blobs, each named after its blob")
+    parser.add_argument("--names", nargs="+", metavar="FILE=BLOB", help="for dumps named otherwise")
     parser.add_argument("--dtype", choices=DTYPES, help="of raw dumps (default: float32)")
     parser.add_argument("--layout", choices=LAYOUTS, default="NCHW", help="of the dumps")
     parser.add_argument("--keep", nargs="+", default=(), metavar="PATTERN", help="layers in fp32")
@@ -128,6 +129,7 @@ def _trace(arguments: Namespace) -> int:
         inputs,
         keep=arguments.keep,
         dumps=arguments.dumps,
+        names=arguments.names and dict(each.partition("=")[::2] for each in arguments.names),
         dtype=arguments.dtype,
         layout=arguments.layout,
         **options,

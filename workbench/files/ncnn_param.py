@@ -119,7 +119,7 @@ def _pair(word: str) -> tuple[int, Any]:
     return _ARRAY_IDS - id, numbers[1:]
 
 
-def named_params(record: Layer, line: Line) -> dict[str, Any]:
+def named_params(record: Any, line: Line) -> dict[str, Any]:
     """The line's parameters by name. One that the layer does not support is refused."""
     by_id = {param.id: param for param in record.params}
     params = {param.name: param.in_file for param in record.params if param.in_file is not None}

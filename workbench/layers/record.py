@@ -147,12 +147,16 @@ class Layer:
 
     def resolve(self, given: Mapping[str, Any]) -> Params:
         """Every parameter, checked, with defaults filled in."""
-        known_names("parameter", given, (param.name for param in self.params))
-        values: dict[str, Any] = {}
-        for param in self.params:
-            default = values[param.follows] if param.follows else param.default
-            values[param.name] = param.checked(given.get(param.name, default))
-        return Params(values)
+        return resolved_params(self.params, given)
+
+
+def resolved_params(params: Sequence[Param], given: Mapping[str, Any]) -> Params:
+    known_names("parameter", given, (param.name for param in params))
+    values: dict[str, Any] = {}
+    for param in params:
+        default = values[param.follows] if param.follows else param.default
+        values[param.name] = param.checked(given.get(param.name, default))
+    return Params(values)
 
 
 def same_shape(p: Params, shapes: Shapes) -> Shapes:

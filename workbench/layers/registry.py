@@ -27,6 +27,6 @@ def layer_names() -> list[str]:
 
 def record(name: str) -> Layer:
     if name in POST_PROCESSORS:
-        raise WorkbenchError(f"{name} is a detection post-processor, which is not supported.")
+        raise WorkbenchError(f"{name} is a detection post-processor, which has no case.")
     known_names("layer", [name], layer_names())
     return records()[name]

@@ -2,11 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError, require
+import numpy as np
+
+from workbench.errors import WorkbenchError, known_names, require
 from workbench.files.kinds import SHAPED, kind_of
 from workbench.files.paths import as_path, naming
 from workbench.files.tensor_file import read_dump
@@ -35,18 +38,22 @@ class Dumps(Device):
     name = "dumps"
     can_rerun = False
 
-    def __init__(self, model: Graph, folder: Any, dtype: Any, layout: str, pack: int) -> None:
+    def __init__(
+        self, model: Graph, folder: Any, names: Any, dtype: Any, layout: str, pack: int
+    ) -> None:
         self._model, self._folder = model, as_path("dumps", folder)
         self._reading = (dtype, layout, pack if layout == "ncnn" else 1)
         with naming(self._folder):
             paths = sorted(path for path in self._folder.iterdir() if path.is_file())
-            self._files = _matched(paths, [blob for node in model.nodes for blob in node.outputs])
+            self._files = _matched(paths, model, names)
         self._unused = [path.name for path in paths if path not in self._files.values()]
         self._known: dict[str, Printed | None] = dict.fromkeys(model.inputs)
         # The runs without dumps, for the blobs that are still live.
         self._emulated: dict[str, Array] = {}
         self._exact: dict[str, Array] = {}
         self._coarsest = 0.0
+        self._unread: list[WorkbenchError] = []
+        self._own: Outputs | None = None  # of the last layer: what it added, by its dump
 
     def inputs(self) -> Sample:
         for name in self._model.inputs:
@@ -70,10 +77,15 @@ class Dumps(Device):
         outputs = [self._read(blob, y) for blob, y in zip(node.outputs, predicted, strict=True)]
         usual = self._usual_error(node, operands, options)
         has_inputs = all(blob in self._known for blob in node.inputs)
+        self._own = None
         if not any(blob in self._files for blob in node.outputs):
             if has_inputs and node.layer == "Split":
                 self._known |= dict.fromkeys(node.outputs, self._known[node.inputs[0]])
             return Seen(outputs)
+        pairs = zip(step(node, operands, EXACT), outputs, strict=True)
+        with np.errstate(invalid="ignore"):
+            added = [y - x for x, y in pairs] if all(y.dtype.kind == "f" for y in outputs) else []
+        self._own = added if has_inputs else None
         if report := self._verdict(node, operands, outputs, options):
             return judged(outputs, [report])
         error = measure.relative(
@@ -81,12 +93,19 @@ class Dumps(Device):
         )
         if error <= _SUSPECT * usual:
             return Seen(outputs)
+        self._own = added
         finding = f"It is {percent(error)} off, where rounding costs about {percent(usual)}."
         if not has_inputs:
             finding += (
                 " Its inputs were not dumped, so the fault may be in any layer since the last dump."
             )
         return Seen(outputs, "suspect", finding)
+
+    def own(self, node: Node, operands: Outputs, options: Options) -> Outputs:
+        if not self._own:
+            return super().own(node, operands, options)
+        exact = step(node, operands, EXACT)
+        return [y + e if y.shape == e.shape else y for y, e in zip(exact, self._own, strict=True)]
 
     def _verdict(
         self, node: Node, operands: Outputs, outputs: Outputs, options: Options
@@ -134,9 +153,14 @@ class Dumps(Device):
         if layout not in ("NCHW", "ncnn"):
             shape = self._model.batched(shape)
         path = self._files[blob]
-        if like.dtype.kind != "f" and kind_of(path) not in SHAPED:
-            dtype = like.dtype.name
-        values, printed = read_dump(path, shape, dtype, layout, pack, usual_key=blob)
+        try:
+            if like.dtype.kind != "f" and kind_of(path) not in SHAPED:
+                dtype = like.dtype.name
+            values, printed = read_dump(path, shape, dtype, layout, pack, usual_key=blob)
+        except WorkbenchError as error:
+            self._unread.append(error)
+            del self._files[blob]
+            return like
         self._known[blob] = printed
         if printed:
             lost = measure.energy([printed.resolution(values)])
@@ -148,25 +172,44 @@ class Dumps(Device):
         )
 
     def notes(self) -> tuple[str, ...]:
+        if len(self._unread) > len(self._files):  # it is how they are read that is wrong
+            raise self._unread[0]
         unused = f"not named after a blob: {', '.join(self._unused[:5])}{', ...' * (len(self._unused) > 5)}"
         blobs = sum(len(node.outputs) for node in self._model.nodes)
         return (
             f"{len(self._files)} of {blobs} blobs were dumped",
             *([unused] if self._unused else []),
+            *(f"left out, and emulated: {error}" for error in self._unread),
         )
 
 
-def _matched(paths: list[Path], blobs: list[str]) -> dict[str, Path]:
+def _renamer(names: Any, known: Collection[str]) -> Callable[[Path], str | None]:
+    if callable(names):
+        return lambda path: names(path.stem)
+    require(
+        names is None or isinstance(names, Mapping),
+        f"names={names!r:.80} must be a dict from a file's name to its blob's, or a function.",
+    )
+    names = names or {}
+    known_names("blob or layer", names.values(), known)
+    return lambda path: names.get(path.name, names.get(path.stem))
+
+
+def _matched(paths: list[Path], model: Graph, names: Any) -> dict[str, Path]:
     """A file has the blob's name, perhaps with _ for what a file name cannot hold."""
 
     def plain(name: str) -> str:
         return re.sub(r"[^\w.-]", "_", name).strip("_")
 
+    blobs = [blob for node in model.nodes for blob in node.outputs]
+    known = {node.name: node.outputs[0] for node in model.nodes} | {blob: blob for blob in blobs}
+    renamed = _renamer(names, known)
     exact, alike = set(blobs), Counter(map(plain, blobs))
     by_plain = {plain(blob): blob for blob in blobs}
     files: dict[str, Path] = {}
     for path in paths:
         blob = next((name for name in (path.name, path.stem) if name in exact), None)
+        blob = known.get(renamed(path) or "", blob)
         if blob is None and plain(path.stem) in by_plain:
             require(
                 alike[plain(path.stem)] == 1, f"{path.name} could be named after several blobs."
@@ -178,5 +221,9 @@ def _matched(paths: list[Path], blobs: list[str]) -> dict[str, Path]:
             )
         if blob is not None:
             files[blob] = path
-    require(files, f"no file is named after a blob, as {plain(blobs[-1])}.npy or .bin would be.")
+    require(
+        files,
+        f"no file is named after a blob, as {plain(blobs[-1])}.npy would be."
+        " names= maps other names.",
+    )
     return files

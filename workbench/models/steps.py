@@ -84,21 +84,26 @@ def for_case(case: Case, options: Options) -> Options:
 def stored(node: Node, case: Case, options: Options) -> Job:
     """The case rounded to storage. Unless `rounding` is given, an ncnn layer's bf16 is ncnn's own."""
     as_ncnn = node.from_ncnn and storage(options) == BFLOAT16 and not options.declared.rounding
+    if as_ncnn and _is_depthwise(case):  # on x86 it has no bf16 form, so it rounds nothing
+        options, as_ncnn = replace(options, precision="fp32"), False
     trial = Trial(case, replace(options, rounding="away") if as_ncnn else options, REFERENCE)
     held = _as_ncnn_holds_it(case, trial.case) if as_ncnn else trial.case
     return Job(held, trial.options, trial.placement)
 
 
+def _is_depthwise(case: Case) -> bool:
+    p = case.params
+    return case.layer == "ConvolutionDepthWise" and p.group == p.num_output == len(case.inputs[0])
+
+
 def _as_ncnn_holds_it(case: Case, rounded: Case) -> Case:
-    """Vectors stay in float32, as do the weights of Winograd and, on x86, depthwise convolutions."""
+    """Vectors stay in float32, as do the weights of Winograd convolutions."""
     p, specs = case.params, case.record.weights(case.params)
     if case.layer == "BinaryOp" and p.with_scalar:
         return replace(
             rounded, params=Params({**p, "b": float(BFLOAT16.round(np.array(p.b), "away"))})
         )
-    is_wide = case.layer == "ConvolutionDepthWise" and p.group == p.num_output == len(
-        case.inputs[0]
-    )
+    is_wide = False
     if case.layer == "Convolution":
         window = [p[f"{name}_{axis}"] for name in ("kernel", "stride", "dilation") for axis in "hw"]
         is_wide = window == [3, 3, 1, 1, 1, 1] and max(p.num_output, len(case.inputs[0])) > 8

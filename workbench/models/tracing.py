@@ -54,6 +54,7 @@ def trace(
     activations: str | None = None,
     calibration: Any = None,
     dumps: Any = None,
+    names: Any = None,
     dtype: Any = None,
     layout: str = "NCHW",
     **options: Any,
@@ -61,7 +62,8 @@ def trace(
     """Where along the model `precision` loses accuracy, against float64.
 
     The reference emulates the precision. Any other back end runs each layer, and is judged on it.
-    `dumps` is a folder of a device's blobs to judge instead, in `dtype` and `layout`.
+    `dumps` is a folder of a device's blobs to judge instead, in `dtype` and `layout`;
+    `names` maps its files to blobs.
     A torch.nn.Module really runs. `keep` has the names or patterns of layers to leave in fp32.
     An 8- or 4-bit `precision` is that of the weights, and `activations` that of the products'
     inputs, whose scales may come from the samples in `calibration`.
@@ -72,7 +74,7 @@ def trace(
         from workbench.models.modules.tracing import trace_module
 
         require(
-            backend == "reference" and not options and (dumps, dtype) == (None, None),
+            backend == "reference" and not options and dumps is names is dtype is None,
             "A module runs on PyTorch, so it takes no back end, dumps or other options.",
         )
         return trace_module(
@@ -89,12 +91,12 @@ def trace(
         )
     if dumps is None:
         require(
-            (dtype, layout) == (None, "NCHW"),
-            "dtype and layout describe dumps=, which is not given.",
+            (names, dtype, layout) == (None, None, "NCHW"),
+            "names, dtype and layout describe dumps=, which is not given.",
         )
     else:
         require(chosen == REFERENCE, "Pass dumps or a back end, not both.")
-        device = Dumps(model, dumps, dtype, layout, settings.pack)
+        device = Dumps(model, dumps, names, dtype, layout, settings.pack)
         inputs = device.inputs() if inputs is None else inputs
     fed = measurable(samples(model, inputs))
     require(dumps is None or len(fed) == 1, "A folder of dumps holds one sample, so give one.")
@@ -105,18 +107,23 @@ def trace(
         for sample in fed:
             for _ in walk.through(sample):
                 bar.update()
+    if whole := _whole_run(model, fed, chosen, settings, walk.keep):
+        alone = percent(max(walk.errors(walk.as_it_is).values()))
+        notes += (
+            f"the output error is that of the network run whole; in the rows each layer ran alone,"
+            f" on rounded weights, which adds up to {alone}",
+        )
     return Trace(
         name=model.name,
         options=settings,
         backend=device.name,
         rows=tuple(walk.finished_rows()),
-        output_errors=walk.errors(walk.as_it_is),
+        output_errors=walk.errors(whole or walk.as_it_is),
         reports=walk.reports,
         notes=(
             *notes,
             *_on_quantizing(model, walk.rows, bool(quantization) or settings.declared.is_quantized),
             *device.notes(),
-            *_whole_run(model, fed, chosen, settings, walk.keep),
         ),
         quantization=quantization,
         keep=walk.keep,
@@ -141,15 +148,12 @@ def _on_quantizing(model: Graph, rows: dict[str, Row], was_asked: bool) -> Itera
 
 def _whole_run(
     model: Graph, fed: list[Sample], backend: Backend, options: Options, keep: Collection[str]
-) -> Iterator[str]:
+) -> list[Blobs] | None:
     """A verdict needs every weight rounded. In a network, ncnn keeps some in float32 and loses less."""
     if backend.loads == model.suffix and storage(options) != FLOAT32:
         with suppress(KernelError):
-            outputs = Runs(model, fed, backend, options).outputs(keep)
-            error = measure.worst_error(
-                Runs(model, fed, REFERENCE, EXACT).outputs(), outputs, model.outputs
-            )
-            yield f"each layer ran alone, on rounded weights; the whole network is {percent(error)} off"
+            return Runs(model, fed, backend, options).outputs(keep)
+    return None
 
 
 class _Walk:

@@ -7,13 +7,14 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from workbench.files.paths import write_file
+from workbench.files.paths import check_replaceable, start_of, write_file
 from workbench.reports.report import Report
 from workbench.reports.results import Sweep
 from workbench.views.heatmap import heatmap
 from workbench.views.words import WORDS
 
 _MOST_REPORTS = 12
+_IN_EVERY_REPORT = b"font: 15px/1.45 system-ui"  # of every release, from page.html
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Section:
     table: str = ""
     figure: Any = None
     text: str = ""
+
+
+def check_page(path: Path) -> None:
+    check_replaceable(path, "a report of ours", lambda old: _IN_EVERY_REPORT in start_of(old))
 
 
 def write_page(path: Path, title: str, sections: Iterable[Section]) -> None:

@@ -38,15 +38,21 @@ LEGEND = {
 class TracePanels:
     """Three panels that share the layers as their x axis."""
 
-    def __init__(self, trace: Trace, metric: str = "own") -> None:
+    def __init__(self, trace: Trace, metric: str = "own", is_compact: bool = False) -> None:
+        """A compact one leaves room on the screen for a layer's picture under it."""
         one_of("metric", metric, ERRORS)
-        self.trace, self.figure = trace, Picture(figsize=(10, 7), layout="constrained")
+        self.trace, self.figure = (
+            trace,
+            Picture(figsize=(10, 4.6 if is_compact else 7), layout="constrained"),
+        )
         self.axes = self.figure.subplots(3, sharex=True, height_ratios=(3, 3, 2.4))
         title(self.figure, f"{trace.headline}   output error {percent(trace.error)}")
         self._errors(self.axes[0])
         self._channels(self.axes[1], metric)
         self._ranges(self.axes[2])
         name_layers(self.axes[2], [row.name for row in trace])
+        if is_compact:  # pointing at a layer names it
+            self.axes[2].set_xticks([])
         self._cursors = [
             axes.axvline(0, color="black", lw=1, ls=":", visible=False) for axes in self.axes
         ]
@@ -123,9 +129,7 @@ class TracePanels:
         shown = _show(axes, image, _norm(image), (-0.5, len(columns) - 0.5, 1, 0))
         axes.set_yticks([0, 1], ["first", "last"])
         axes.set_ylabel("channel")
-        self.figure.colorbar(
-            shown, ax=axes, pad=0.01, extend="max", label=f"{metric} error ÷ layer's RMS"
-        )
+        self.figure.colorbar(shown, ax=axes, pad=0.01, extend="max", label=f"{metric} ÷ RMS")
 
     def _ranges(self, axes: Any) -> None:
         peaks, sums = self._column("peak"), self._column("accumulator")
@@ -141,11 +145,12 @@ class TracePanels:
         axes.legend(**LEGEND)
 
 
-def layer_figure(row: Row | Pair) -> Picture:
+def layer_figure(row: Row | Pair, metrics: Sequence[str] = ERRORS) -> Picture:
     """One layer's own and accumulated error: by channel, channel × row, and the worst channel."""
-    figure = Picture(figsize=(10, 5), layout="constrained")
+    figure = Picture(figsize=(10, 2.5 * len(metrics)), layout="constrained")
     title(figure, row.headline)
-    for metric, panels in zip(ERRORS, figure.subplots(2, 3, width_ratios=(2, 3, 3)), strict=True):
+    grid = figure.subplots(len(metrics), 3, width_ratios=(2, 3, 3), squeeze=False)
+    for metric, panels in zip(metrics, grid, strict=True):
         layer_panels(figure, panels, getattr(row, metric), metric)
     return figure
 

@@ -66,8 +66,8 @@ class TraceExplorer(Controls):
     def steps(self) -> Iterator[str]:
         chosen, index, metric = self.row, self.layer.index, self.metric.value
         if metric != self._drawn_metric:
-            self._drawn_metric, self.panels = None, TracePanels(self.trace, metric)
-        self.detail.value = layer_figure(chosen).png()
+            self._drawn_metric, self.panels = None, TracePanels(self.trace, metric, is_compact=True)
+        self.detail.value = layer_figure(chosen, [metric]).png()
         self.image.value = self.panels.mark(index).png()
         self.panels.figure.set_layout_engine("none")  # laid out once, which is most of a drawing
         self._drawn_metric = metric

@@ -7,13 +7,17 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
+import numpy as np
+
 from workbench.errors import WorkbenchError, known_names, require
 from workbench.files.ncnn_bin import WeightReader, encode_weights, seeded_weights
 from workbench.files.ncnn_param import FEATURE_MASK, Line, format_lines, named_params, read_lines
 from workbench.files.paths import check_size, fresh_name, naming, write_file
 from workbench.layers import registry
-from workbench.layers.record import Weight
+from workbench.layers.record import Params, Weight, resolved_params
 from workbench.models.graph import FP32_MASK, INPUT, Graph, Node, needed
+from workbench.models.readers import ncnn_detection, ncnn_sequences
+from workbench.models.readers.ncnn_whole import WholeNode
 from workbench.numerics.arrays import MAX_ELEMENTS, Array, Shape, checked_shape
 
 # A layer whose mask turns 16 bits off misreads a 16-bit blob. This layer has no 16-bit form on any
@@ -22,6 +26,8 @@ _WIDENER = "DeepCopy"
 # On Vulkan nothing widens the blob, so there such a layer goes to the CPU.
 _NO_VULKAN = 16
 _KEPT = FP32_MASK | _NO_VULKAN
+_WHOLE = {each.name: each for each in (*ncnn_sequences.LAYERS, *ncnn_detection.LAYERS)}
+_REFUSED = [name for name in registry.POST_PROCESSORS if name not in _WHOLE]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -42,6 +48,18 @@ class NcnnModel(Graph):
                 )
             shapes.update(zip(node.outputs, made, strict=True))
         return shapes
+
+    def fed(self, name: str, values: Array) -> Array:
+        """Embed reads the bits of its input as int32."""
+        readers = (node.layer for node in self.nodes if name in node.inputs)
+        if "Embed" not in readers:
+            return super().fed(name, values)
+        with np.errstate(invalid="ignore"):
+            words = values.astype(np.int32)
+        require(
+            np.array_equal(words, values), f"The input {name!r} must be whole numbers, for Embed."
+        )
+        return words
 
     def fitted(self, sample: dict[str, Array]) -> dict[str, Array]:
         """ncnn has no batch axis, but (1, 3, h, w) may be one channel with a depth of 3.
@@ -216,10 +234,14 @@ def _node(line: Line, where: str) -> Node:
             return replace(node, inputs=line.tops)
         if line.layer == _WIDENER:
             return replace(node, layer="Noop", mask=FP32_MASK)
-        if line.layer in registry.POST_PROCESSORS:
+        if line.layer in _REFUSED:
             return node
         mask = line.values.get(FEATURE_MASK, 0)
         require(isinstance(mask, int), f"{FEATURE_MASK}={mask!r} must be a whole number.")
+        if whole := _WHOLE.get(line.layer):
+            params = resolved_params(whole.params, named_params(whole, line))
+            mask = mask if whole.is_narrowed else FP32_MASK
+            return replace(WholeNode(**vars(node), record=whole), params=params, mask=mask)
         record = registry.record(line.layer)
         return replace(
             node, params=named_params(record, line) | record.from_blobs(len(line.tops)), mask=mask
@@ -227,7 +249,7 @@ def _node(line: Line, where: str) -> Node:
 
 
 def _refuse_post_processors(nodes: Sequence[Node]) -> None:
-    found = [node for node in nodes if node.layer in registry.POST_PROCESSORS]
+    found = [node for node in nodes if node.layer in _REFUSED]
     if found:
         with found[-1].located():
             require(
@@ -238,12 +260,16 @@ def _refuse_post_processors(nodes: Sequence[Node]) -> None:
 
 
 def _specs(node: Node) -> dict[str, Weight]:
-    if node.layer in (INPUT, *registry.POST_PROCESSORS):
+    if node.layer in (INPUT, *_REFUSED):
         return {}
     with node.located():
-        record = registry.record(node.layer)
-        p = record.resolve(node.params)
-        specs = record.weights(p)
+        if isinstance(node, WholeNode):
+            p = Params(node.params)
+            specs = node.record.weights(p)
+        else:
+            record = registry.record(node.layer)
+            p = record.resolve(node.params)
+            specs = record.weights(p)
         if "weight_data" in specs and "weight_data_size" in p:
             require(
                 0 < p.weight_data_size == math.prod(specs["weight_data"].shape),
