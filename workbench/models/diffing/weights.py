@@ -168,8 +168,13 @@ def _by_channel(x: Array) -> Array:
     return x.ravel()
 
 
+def _are_round(w: Array) -> bool:
+    with np.errstate(invalid="ignore"):
+        return not (w.flat[:999] % 2.0**-4).any() and not (w % 2.0**-4).any()
+
+
 def _narrow_format(w: Array) -> Format | None:
-    if not is_data(w) or np.array_equal(w.flat[:999] * 16, np.round(w.flat[:999] * 16)):
+    if not is_data(w) or _are_round(w):
         return None  # zeros, ones and halves fit any format
     for format in (BFLOAT16, FLOAT16):
         if all(np.array_equal(format.round(x), x) for x in (w.flat[:64], w)):

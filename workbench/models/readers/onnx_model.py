@@ -64,9 +64,16 @@ class OnnxModel(Graph):
             code = zlib.crc32(tensor.raw_data or tensor.SerializeToString(), code)
         return f"{code:08x}"
 
+    @cached_property
+    def _convolves_sequences(self) -> bool:
+        convolutions = (node for node in self.nodes if node.layer.startswith("Conv"))
+        return any(w.ndim == 3 for node in convolutions for w in node.weights.values())
+
     def channels_first(self, values: Array) -> Array:
         if values.ndim < 2:
             return values
+        if values.ndim == 3 and not self._convolves_sequences:  # (batch, tokens, features)
+            return np.moveaxis(values, -1, 0)
         return values[0] if len(values) == 1 else values.swapaxes(0, 1)
 
     def batched(self, shape: Shape) -> Shape:
