@@ -7,7 +7,10 @@ import pytest
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for the tests that import onnxruntime
 SLOW_FILES = ("tests/kernels/", "tests/layers/test_against_ncnn", "tests/views/", "notebooks/")
-LANGUAGE_TOOLS = ("cc", "aarch64-linux-gnu-gcc", "qemu-aarch64", "glslangValidator")
+SLOW_NOTEBOOKS = {  # and the programs that each needs
+    "10_languages.ipynb": ("cc", "aarch64-linux-gnu-gcc", "qemu-aarch64", "glslangValidator"),
+    "11_transformer.ipynb": (),
+}
 
 
 def pytest_addoption(parser):
@@ -15,9 +18,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in (each for each in items if each.path.name == "10_languages.ipynb"):
+    for item in (each for each in items if each.path.name in SLOW_NOTEBOOKS):
         item.add_marker(pytest.mark.full)
-        if missing := [each for each in LANGUAGE_TOOLS if not shutil.which(each)]:
+        if missing := [each for each in SLOW_NOTEBOOKS[item.path.name] if not shutil.which(each)]:
             item.add_marker(pytest.mark.skip(reason=f"it needs {', '.join(missing)}"))
     if not config.getoption("--full"):
         slow = [item for item in items if item.get_closest_marker("full")]

@@ -17,8 +17,10 @@ from workbench.files.tensor_file import read_tensor
 from workbench.layers.modes import elemwise_modes
 from workbench.layers.registry import layer_names
 from workbench.magics import load_ipython_extension
+from workbench.models.diffing.diff import diff
 from workbench.models.load import load_model
-from workbench.models.plan import plan, save_model
+from workbench.models.plan import save_model
+from workbench.models.planning.planner import plan
 from workbench.models.run import run_model
 from workbench.models.tracing import trace
 from workbench.numerics.catalog import round_to
@@ -39,6 +41,7 @@ from workbench.verdict.judge import judge
 from workbench.verdict.rules import compare
 from workbench.views.explorer import explore
 from workbench.views.heatmap import heatmap
+from workbench.views.saved_page import save_page
 
 __all__ = [
     "DeviceMat",
@@ -59,6 +62,7 @@ __all__ = [
     "convert_layout",
     "cuda_kernel",
     "devices",
+    "diff",
     "elemwise_modes",
     "explore",
     "glsl_kernel",
@@ -80,6 +84,7 @@ __all__ = [
     "run_model",
     "save",
     "save_model",
+    "save_page",
     "shrink",
     "sweep",
     "tensor",

@@ -21,13 +21,15 @@ from workbench.files.images import IMAGES
 from workbench.files.kinds import SHAPED, kind_of
 from workbench.files.paths import as_path, naming
 from workbench.files.tensor_file import DTYPES, LAYOUTS, read_dump, read_tensor
+from workbench.models.diffing.diff import diff
 from workbench.models.graph import Graph
 from workbench.models.load import Sample, holds_by_name, load_model
-from workbench.models.plan import plan, save_model
+from workbench.models.plan import save_model
+from workbench.models.planning.planner import plan
 from workbench.models.tracing import trace
-from workbench.numerics.precision import PRECISIONS
 from workbench.options import PACKS
 from workbench.testcases.text import parse_shapes
+from workbench.views.diff import diff_sections
 from workbench.views.trace_page import plan_sections, trace_sections
 
 
@@ -36,8 +38,10 @@ def add_commands(commands: Any) -> None:
         commands, "trace", _trace, "net.param input.npy --precision bf16s --html trace.html"
     )
     parser.add_argument("--dumps", help="a folder of a device's blobs, each named after its blob")
+    parser.add_argument("--names", nargs="+", metavar="FILE=BLOB", help="for dumps named otherwise")
     parser.add_argument("--dtype", choices=DTYPES, help="of raw dumps (default: float32)")
     parser.add_argument("--layout", choices=LAYOUTS, default="NCHW", help="of the dumps")
+    parser.add_argument("--keep", nargs="+", default=(), metavar="PATTERN", help="layers in fp32")
     add_strict(parser)
     parser = _model_command(
         commands,
@@ -51,12 +55,41 @@ def add_commands(commands: Any) -> None:
         default=0.01,
         help="relative L2 error of each output (default: 0.01)",
     )
+    parser.add_argument("--groups", nargs="+", metavar="PATTERN", help="each is kept whole or not")
+    parser.add_argument("--candidates", nargs="+", metavar="PATTERN", help="all that may be kept")
     parser.add_argument("--save", type=output_path, help="write the model with the plan in it")
+    parser = add_command(commands, "diff", _diff, "net.onnx net.param input.npy --html diff.html")
+    parser.add_argument("model", metavar="source", help="an .onnx or .param file")
+    parser.add_argument("converted", help="another, made from it")
+    _add_inputs(parser)
+    add_html(parser)
 
 
 def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
     parser = add_command(commands, name, run, example)
     parser.add_argument("model", help="a .param file with its .bin beside it, or an .onnx file")
+    _add_inputs(parser)
+    parser.add_argument("--weights", help="the .bin file, if it is elsewhere")
+    parser.add_argument("--seed", type=int, help="use random weights instead of a .bin file")
+    parser.add_argument("--outputs", nargs="+", metavar="BLOB", help="stop at these blobs")
+    parser.add_argument(
+        "--precision",
+        default="fp16s",
+        help="fp32, fp16p, fp16s (default), fp16a, bf16s, int8, or a format of weights such as q4_0",
+    )
+    parser.add_argument("--activations", metavar="FORMAT", help="of the products' inputs, as int8")
+    parser.add_argument(
+        "--calibration", nargs="+", metavar="[NAME=]FILE", help="other samples, to set their scales"
+    )
+    parser.add_argument(
+        "--backend", choices=NAMED, default="reference", help="default: reference, which emulates"
+    )
+    parser.add_argument("--pack", type=int, choices=PACKS, help="default: 1, or an engine's widest")
+    add_html(parser)
+    return parser
+
+
+def _add_inputs(parser: Any) -> None:
     parser.add_argument(
         "inputs",
         nargs="*",
@@ -71,17 +104,19 @@ def _model_command(commands: Any, name: str, run: Any, example: str) -> Any:
             f"--{each}", nargs="+", type=float, help="an image becomes (pixel - mean) * norm"
         )
     parser.add_argument("--bgr", action="store_true", help="an image's channels go blue first")
-    parser.add_argument("--weights", help="the .bin file, if it is elsewhere")
-    parser.add_argument("--seed", type=int, help="use random weights instead of a .bin file")
-    parser.add_argument("--outputs", nargs="+", metavar="BLOB", help="stop at these blobs")
-    precisions = [each for each in PRECISIONS if each != "fp64"]
-    parser.add_argument("--precision", choices=precisions, default="fp16s", help="default: fp16s")
-    parser.add_argument(
-        "--backend", choices=NAMED, default="reference", help="default: reference, which emulates"
-    )
-    parser.add_argument("--pack", type=int, choices=PACKS, help="default: 1, or an engine's widest")
-    add_html(parser)
-    return parser
+
+
+def _diff(arguments: Namespace) -> int:
+    """Find the first layer at which a converted or quantised model departs from its source."""
+    source, converted = load_model(arguments.model), load_model(arguments.converted)
+    require(arguments.inputs, f"Give a file for each of {list(source.inputs)}.")
+    result = diff(source, converted, _samples(source, arguments, arguments.inputs))
+    show(arguments, result, result.to_dict())
+    if arguments.html:
+        write_report(
+            arguments.html, f"{converted.name} against {source.name}", diff_sections(result)
+        )
+    return PASSED if result.first_divergence is None else FAILED
 
 
 def _trace(arguments: Namespace) -> int:
@@ -90,7 +125,9 @@ def _trace(arguments: Namespace) -> int:
     result = trace(
         model,
         inputs,
+        keep=arguments.keep,
         dumps=arguments.dumps,
+        names=arguments.names and dict(each.partition("=")[::2] for each in arguments.names),
         dtype=arguments.dtype,
         layout=arguments.layout,
         **options,
@@ -107,7 +144,14 @@ def _plan(arguments: Namespace) -> int:
     model, inputs, options = _loaded(arguments)
     if arguments.save:
         model.check_destination(arguments.save)
-    result = plan(model, inputs, target=arguments.target, **options)
+    result = plan(
+        model,
+        inputs,
+        target=arguments.target,
+        groups=arguments.groups,
+        candidates=arguments.candidates,
+        **options,
+    )
     show(arguments, result, result.to_dict())
     if arguments.html:
         write_report(arguments.html, f"Plan for {model.name}", plan_sections(result))
@@ -123,19 +167,21 @@ def _loaded(arguments: Namespace) -> tuple[Graph, list[Sample] | None, dict[str,
     )
     options = {
         name: value
-        for name in ("precision", "backend", "pack")
+        for name in ("precision", "activations", "backend", "pack")
         if (value := getattr(arguments, name))
     }
     require(
         arguments.inputs or getattr(arguments, "dumps", None),
         f"Give a file for each of {list(model.inputs)}.",
     )
-    return model, _samples(model, arguments) or None, options
+    if arguments.calibration:
+        options["calibration"] = _samples(model, arguments, arguments.calibration)
+    return model, _samples(model, arguments, arguments.inputs) or None, options
 
 
-def _samples(model: Graph, arguments: Namespace) -> list[Sample]:
+def _samples(model: Graph, arguments: Namespace, texts: list[str]) -> list[Sample]:
     files: dict[str, list[tuple[Path, str | None]]] = {name: [] for name in model.inputs}
-    for text in arguments.inputs:
+    for text in texts:
         name, _, path = text.partition("=")
         if name in files and path:
             files[name].append((as_path(name, path), arguments.key))
@@ -157,7 +203,7 @@ def _samples(model: Graph, arguments: Namespace) -> list[Sample]:
     given = [file for each in files.values() for file in each]
     has_images = any(path.suffix.lower() in IMAGES for path, _ in given)
     require(
-        has_images or not arguments.inputs or not any(image.values()),
+        has_images or not texts or not any(image.values()),
         "--mean, --norm and --bgr are for images.",
     )
     require(

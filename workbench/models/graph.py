@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -48,6 +49,42 @@ class Node:
     weights: Mapping[str, Array] = field(default_factory=dict)
     mask: int = 0
     from_ncnn: ClassVar[bool] = True
+
+    @property
+    def label(self) -> str:
+        """What its user calls it."""
+        return self.name
+
+    @property
+    def is_quantized(self) -> bool:
+        """In the model's own file."""
+        return any(w.dtype == np.int8 for w in self.weights.values())
+
+    @property
+    def matrices(self) -> dict[str, int]:
+        """The float weights that it multiplies its first input by, each with its axis of outputs."""
+        is_by_column = self.layer == "Gemm" and not self.params.get("transB")
+        return {
+            name: -1 if is_by_column and name == "B_data" else 0
+            for name, w in self.weights.items()
+            if (name.endswith("weight_data") or name == "B_data")
+            and w.ndim > 1
+            and w.dtype.kind == "f"
+            and self.inputs
+        }
+
+    @property
+    def input_channels(self) -> int:
+        """The axis of that input which it sums over."""
+        return 0 if "onvolution" in self.layer else -1
+
+    def dequantized(self, output: Array, blobs: Mapping[str, Array]) -> Array:
+        """The values that its output stands for, if it is integers with a known scale."""
+        return output
+
+    def quantized(self, values: Array, output: Array, blobs: Mapping[str, Array]) -> Array:
+        """The reverse: an output like that one, which stands for these values."""
+        return values
 
     @property
     def stored_weights(self) -> list[Array]:
@@ -103,11 +140,19 @@ class Graph:
     outputs: tuple[str, ...]
     files: tuple[Path, ...]  # that it came from, or that go with those
 
+    noise: float = 0.0  # the relative error of its exact run, where that is not in float64
+
     suffix: ClassVar[str]
+    converters_clamp: ClassVar[bool] = False  # a constant that 16 bits cannot hold
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
         return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the whole file, whatever the outputs."""
+        return f"{zlib.crc32(self.weight_bytes(), zlib.crc32(self.text(()).encode())):08x}"
 
     def node(self, name: str) -> Node:
         if name not in self.by_name:

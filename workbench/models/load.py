@@ -1,6 +1,7 @@
 """Models from files and back, and the samples that they are fed."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,11 +70,20 @@ def load_model(
     )
 
 
+def is_module(model: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
 def checked_model(model: Any) -> Graph:
     require(
         isinstance(model, Graph), f"model={repr(model)[:80]} is not a model: use wb.load_model()."
     )
     return model
+
+
+def as_model(model: Any) -> Graph:
+    return load_model(model) if isinstance(model, str | os.PathLike) else checked_model(model)
 
 
 def has_several(inputs: Any) -> bool:

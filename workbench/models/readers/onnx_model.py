@@ -1,8 +1,10 @@
 """An ONNX model as a graph."""
 
 import json
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ from onnx import helper, numpy_helper
 from workbench.errors import known_names, require
 from workbench.files.paths import MAX_LAYERS, check_size, fresh_name, naming, write_file
 from workbench.models.graph import INPUT, Graph, Node, needed
+from workbench.models.readers.failures import from_library
 from workbench.models.readers.onnx_file import load_external_data, sort_nodes
-from workbench.models.readers.onnx_node import from_onnx, read_node
+from workbench.models.readers.onnx_node import read_node
 from workbench.numerics.arrays import MAX_ELEMENTS, Array, Shape, is_float
 from workbench.numerics.formats import FORMATS
 
@@ -29,6 +32,7 @@ class OnnxModel(Graph):
     proto: Any
     types: Mapping[str, Any]  # of the inputs
     suffix = ".onnx"
+    converters_clamp = True
 
     def fed(self, name: str, values: Array) -> Array:
         declared = self.types[name].tensor_type
@@ -54,9 +58,23 @@ class OnnxModel(Graph):
         )
         return converted
 
+    @cached_property
+    def fingerprint(self) -> str:
+        code = zlib.crc32(repr(_wiring(self.proto.graph.node)).encode())
+        for tensor in self.proto.graph.initializer:
+            code = zlib.crc32(tensor.raw_data or tensor.SerializeToString(), code)
+        return f"{code:08x}"
+
+    @cached_property
+    def _convolves_sequences(self) -> bool:
+        convolutions = (node for node in self.nodes if node.layer.startswith("Conv"))
+        return any(w.ndim == 3 for node in convolutions for w in node.weights.values())
+
     def channels_first(self, values: Array) -> Array:
         if values.ndim < 2:
             return values
+        if values.ndim == 3 and not self._convolves_sequences:  # (batch, tokens, features)
+            return np.moveaxis(values, -1, 0)
         return values[0] if len(values) == 1 else values.swapaxes(0, 1)
 
     def batched(self, shape: Shape) -> Shape:
@@ -79,7 +97,7 @@ class OnnxModel(Graph):
         return {path: is_this_network}
 
     def save(self, path: Path, keep: Collection[str]) -> None:
-        with naming(path), from_onnx("it cannot be written"):
+        with naming(path), from_library("it cannot be written"):
             data = _with_initializers(self.proto).SerializeToString()
         write_file(path, data)
 
@@ -107,11 +125,11 @@ def _with_initializers(model: Any) -> Any:
 
 
 def read_onnx(path: Path, outputs: Sequence[str] | None) -> OnnxModel:
-    with naming(path), from_onnx("it is not a whole ONNX model"):
+    with naming(path), from_library("it is not a whole ONNX model"):
         check_size(path, _MAX_BYTES)
         proto = onnx.load(path, "protobuf", load_external_data=False)
         beside = load_external_data(proto, path)
-    with from_onnx(f"{path}: it is not a whole ONNX model"):
+    with from_library(f"{path}: it is not a whole ONNX model"):
         return replace(from_proto(proto, path, outputs), files=(path.resolve(), *beside))
 
 
@@ -120,7 +138,7 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
     opsets = {
         "" if each.domain == "ai.onnx" else each.domain: each.version for each in proto.opset_import
     }
-    with naming(path), from_onnx("it is not a whole ONNX model"):
+    with naming(path), from_library("it is not a whole ONNX model"):
         require(
             graph.output and "" in opsets,
             "it is not a whole ONNX model: it has no outputs or no opset.",
@@ -167,7 +185,7 @@ def from_proto(proto: Any, path: Path, outputs: Sequence[str] | None = None) -> 
                     name: _narrowed(y) for name, y in zip(node.outputs, values, strict=True)
                 }
                 continue
-            with from_onnx("onnx.reference does not know it"):
+            with from_library("onnx.reference does not know it"):
                 node.evaluator  # noqa: B018
         made.update(node.outputs)
         nodes.append(node)
