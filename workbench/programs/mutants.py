@@ -88,8 +88,11 @@ def suspects(program: Program) -> Iterator[Mutant]:
                 yield Mutant(node, "term", slip, lambda values: np.zeros(()), _LOOP)
             yield from overruns(node, {-shape[-1] % tile for tile in _TILES} | {1})
         elif isinstance(node.op, Function) and len(node.operands) == 1 and node.op.ulps:
-            others = {"nothing": np.positive, **_LOOKALIKES.get(node.op.name, {})}
-            yield from (_mistaken(node, *each) for each in others.items())
+            lookalikes: dict[str, Any] = {
+                "nothing": np.positive,
+                **_LOOKALIKES.get(node.op.name, {}),
+            }
+            yield from (_mistaken(node, *each) for each in lookalikes.items())
         elif isinstance(node.op, Input):
             for axis in (axis for axis, length in enumerate(node.shape) if length > 1):
                 yield from (_shifted(node, axis, step) for step in (1, -1))

@@ -88,11 +88,12 @@ def emulation(program: Program, precision: Precision) -> Callable[[Node, Sequenc
 
     def compute(node: Node, operands: Sequence[Any]) -> Array:
         has_factors = is_sum(node) and getattr(node.op, "has_factors", False)
-        if has_factors and (scaled := precision.scaled_operands):
+        scaled = precision.scaled_operands
+        if has_factors and scaled:
             return _sums_in_order(
                 node, operands, lambda a, b, c: _product(*quantized_factors(node, scaled, a, b), c)
             )
-        if (scaled := precision.scaled_operands) and (index := activation_of(node)) is not None:
+        if scaled and (index := activation_of(node)) is not None:
             operands = [kept(scaled, x) if i == index else x for i, x in enumerate(operands)]
         if has_factors and precision.operands:
             format = FLOATS[precision.operands]
