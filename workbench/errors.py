@@ -87,8 +87,7 @@ def memory_limit() -> str:
 def out_of_memory(error: BaseException) -> OutOfMemory:
     named = OutOfMemory(
         f"There is not enough memory: {str(error).rstrip('.') or 'an allocation failed'}."
-        f"{memory_limit()} A check takes about 100 bytes for each element. Use a smaller case, or"
-        " allow more memory."
+        f"{memory_limit()} Use a smaller case, or allow more memory."
     )
     for note in getattr(error, "__notes__", ()):
         named.add_note(note)

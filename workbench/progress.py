@@ -2,7 +2,11 @@
 
 import io
 import sys
+import threading
+import time
 from typing import Any
+
+_PATIENCE = 2.0  # seconds
 
 
 def notebook_kernel() -> Any:
@@ -11,7 +15,7 @@ def notebook_kernel() -> Any:
     return getattr(shell, "kernel", None)
 
 
-def progress_bar(total: int, label: str) -> Any:
+def progress_bar(total: int | None, label: str) -> Any:
     """A line in a notebook or on a terminal's standard error, and otherwise nothing."""
     from tqdm import tqdm
 
@@ -26,3 +30,26 @@ def progress_bar(total: int, label: str) -> Any:
             shown.update({"text/plain": str(self) if msg is None else msg}, raw=True)
 
     return Bar(total=total, desc=label, leave=False, ncols=80, file=io.StringIO(), ascii=False)
+
+
+class Progress:
+    """Counts the steps of one check, once it has taken long. A sweep's threads have its own bar."""
+
+    def __init__(self, label: str) -> None:
+        self._label, self._start, self._steps = label, time.monotonic(), 0
+        self._bar: Any = None
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def step(self) -> None:
+        self._steps += 1
+        is_long = time.monotonic() - self._start > _PATIENCE
+        if self._bar is None and is_long and threading.current_thread() is threading.main_thread():
+            self._bar = progress_bar(None, self._label)
+        if self._bar is not None:
+            self._bar.update(self._steps - self._bar.n)

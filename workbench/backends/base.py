@@ -6,12 +6,14 @@ from typing import Any, ClassVar, Literal
 
 from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array
+from workbench.numerics.cut import Cut
 from workbench.numerics.precision import Precision
 from workbench.options import Options
 from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.placement import Placement
 from workbench.testcases import literals
 from workbench.testcases.case import Case
+from workbench.testcases.spec import Spec
 
 Blobs = list[dict[str, Array]]  # for each sample
 # What a run is planned for, so that it can choose tuned kernels.
@@ -34,11 +36,21 @@ class Ran:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """The case has only some rows of these tensors. The kernel is to run on the whole ones."""
+
+    specs: tuple[Spec, ...]
+    inputs: tuple[Cut | None, ...]  # None where the case has the whole
+    outputs: tuple[Cut, ...]
+
+
+@dataclass(frozen=True)
 class Job:
     case: Case  # already rounded to storage
     options: Options
     placement: Placement
     fill: Fill = PLAIN_FILL
+    stretch: Stretch | None = None  # only for a back end that `stretches`
 
 
 @dataclass(frozen=True)
@@ -104,6 +116,9 @@ class Backend:
         return self, job
 
     def takes_views(self) -> bool:
+        return False
+
+    def stretches(self, case: Case) -> bool:
         return False
 
     def functions(self) -> tuple[Any, ...]:

@@ -73,9 +73,23 @@ def diagnose(
         )
         detail = _DETAILS.get(likeliest.kind) if likeliest else None
         also = detail(main, bad) if detail else None
+    return list(filter(None, [likeliest or _mismatch(main, bad), also]))
+
+
+def by_position(whole: Evidence, slips: Sequence[Finding]) -> list[Finding]:
+    """For a case that is too large to fit mutants to. `slips` were found in a part of it."""
+    bad = whole.wrong
+    signatures = (position.border, position.broadcast, _lane_or_tail)
+    where = next(filter(None, (signature(whole, bad) for signature in signatures)), None)
+    if unwritten := values.unwritten(whole, bad) or values.zeros(whole, bad):
+        return list(filter(None, [where, unwritten]))
+    return [*filter(None, [where]), *slips] or [_mismatch(whole, bad)]
+
+
+def _mismatch(evidence: Evidence, bad: Array) -> Finding:
     count = f"{bad.sum():,} of {bad.size:,} elements are wrong, in no known pattern."
-    mismatch = Finding("mismatch", f"{count}{position.extent(main, bad)} {main.worst_among(bad)}")
-    return list(filter(None, [likeliest or mismatch, also]))
+    where = position.extent(evidence, bad)
+    return Finding("mismatch", f"{count}{where} {evidence.worst_among(bad)}")
 
 
 def _slip(evidence: Evidence, is_probe: bool = False) -> Finding | None:

@@ -70,7 +70,8 @@ def checked_shape(argument: str, shape: Any) -> Shape:
     shape = tuple(map(int, shape))
     require(
         math.prod(shape) <= MAX_ELEMENTS,
-        f"{argument} has shape {shape}, which is over the limit of {MAX_ELEMENTS:,} elements.",
+        f"{argument} has shape {shape}, which is over the limit of {MAX_ELEMENTS:,} elements."
+        " A function's kernel can be checked beyond that: make a small case, and pass stretch.",
     )
     return shape
 

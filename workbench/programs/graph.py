@@ -251,6 +251,11 @@ class Program:
         return ancestors(self.outputs, for_value=True)
 
     @cached_property
+    def largest(self) -> int:
+        """The elements of its largest node."""
+        return max(node.size for node in self.nodes)
+
+    @cached_property
     def typical(self) -> list[Node]:
         """The live ones, less those from the middle of a long loop."""
 

@@ -71,6 +71,29 @@ def evaluate(
     return values
 
 
+def freeing(program: Program, compute: Callable[[Node, Sequence[Any]], Any]) -> list[Any]:
+    """Its outputs. Each other value is freed at its last use."""
+    values: dict[Node, Any] = {}
+    last_uses = {x: node for node in program.live for x in node.operands}
+    for node in program.live:
+        values[node] = compute(node, [values.get(x) for x in node.operands])
+        for x in node.operands:
+            if last_uses[x] is node and x not in program.outputs:
+                values.pop(x, None)
+    return [values[node] for node in program.outputs]
+
+
+def outputs_of(
+    program: Program, feeds: Feeds, compute: Callable[[Node, Sequence[Any]], Array] = value_of
+) -> list[Array]:
+    def value(node: Node, operands: Sequence[Any]) -> Array:
+        is_fed = isinstance(node.op, Input)
+        return feeds[node.op.key].astype(np.float64) if is_fed else compute(node, operands)
+
+    with np.errstate(all="ignore"):
+        return freeing(program, value)
+
+
 def holds(program: Program, feeds: Feeds) -> bool:
     """On this data its reference takes the branches that were recorded."""
     values = evaluate(ancestors(program.guards, for_value=True), feeds)

@@ -1,5 +1,6 @@
 """Which node each element of a traced array holds. Views and updates in place then need no rules."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,13 @@ class Place:
     offset: int
     shape: Shape
     strides: Shape
+
+    @property
+    def is_whole(self) -> bool:
+        """It is all of the allocation, in order."""
+        steps = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        axes = zip(self.shape, self.strides, steps, strict=True)
+        return math.prod(self.shape) == self.size and all(n == 1 or a == b for n, a, b in axes)
 
     def of(self, flat: Array) -> Array:
         steps = [step * flat.itemsize for step in self.strides]
@@ -72,22 +80,56 @@ def gathered(nodes: Sequence[Node], labels: Array) -> Node:
     return Node(op, nodes, shape)
 
 
+def reshaped(node: Node, shape: Shape) -> Node:
+    if node.shape == shape:
+        return node
+    if isinstance(compact(node).op, Constant):
+        return gathered([node], np.arange(node.size).reshape(shape))
+    return Node(Move(lambda array: array.reshape(shape)), [node], shape)
+
+
 class Allocation:
+    """Most are written once and whole. Only the others need a label for each element."""
+
     def __init__(self, size: int) -> None:
-        self._labels = np.zeros(size, np.intp)
+        self._size = size
+        self._whole: Node | None = None
+        self._labels: Array | None = None
         self._pieces = [Node(Constant(np.zeros(())), (), ())]  # what nothing has written
-        self._count = 1
         self._read: dict[Place, Node] = {}
 
     def write(self, place: Place, node: Node) -> None:
-        place.of(self._labels)[...] = numbered([compact(node)])[0] + self._count
-        self._pieces.append(compact(node))
-        self._count += compact(node).size
+        piece = compact(node)
+        if place.is_whole and piece.shape == place.shape and not isinstance(piece.op, Constant):
+            self._whole, self._labels = piece, None
+            del self._pieces[1:]
+        else:
+            self._label(place, piece)
         self._read = {place: broadcast(node, place.shape)}
 
     def read(self, place: Place) -> Node:
         if place not in self._read:
-            once = tuple(slice(None if step else 1) for step in place.strides)
-            labels = place.of(self._labels)[(*once, ...)]
-            self._read[place] = broadcast(gathered(self._pieces, labels), place.shape)
+            pairs = zip(place.shape, place.strides, strict=True)
+            once = replace(place, shape=tuple(n if step else min(n, 1) for n, step in pairs))
+            if self._whole is None:
+                node = gathered(self._pieces, once.of(self._labelled()))
+            elif once.is_whole:
+                node = reshaped(self._whole, once.shape)
+            else:
+                node = Node(Move(lambda x: once.of(x.ravel())), [self._whole], once.shape)
+            self._read[place] = broadcast(node, place.shape)
         return self._read[place]
+
+    def _label(self, place: Place, piece: Node) -> None:
+        labels = self._labelled()
+        place.of(labels)[...] = numbered([piece])[0] + sum(each.size for each in self._pieces)
+        self._pieces.append(piece)
+
+    def _labelled(self) -> Array:
+        if self._labels is None and self._whole:
+            self._labels = np.arange(1, self._size + 1)
+            self._pieces.append(self._whole)
+        elif self._labels is None:
+            self._labels = np.zeros(self._size, np.intp)
+        self._whole = None
+        return self._labels

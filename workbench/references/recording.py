@@ -8,9 +8,9 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, is_out_of_memory, require
 from workbench.numerics.arrays import Array, Shape, as_array, is_float
-from workbench.programs.graph import Node, Program, ancestors
+from workbench.programs.graph import Node, Program
 from workbench.programs.primitives import Opaque, Products, Reduce
-from workbench.programs.values import evaluate
+from workbench.programs.values import outputs_of
 from workbench.references.numpy_tracer import NumpyTracer
 from workbench.references.rounding import recording_round_to
 from workbench.references.tracer import Kind, Tracer, Untraceable, constant_of, in_range, or_open
@@ -54,6 +54,15 @@ def tracer_for(library: str) -> type[Tracer]:
 
 
 def record(reference: Reference, operands: Sequence[Operand]) -> Recording:
+    tracer = reference.tracer()
+    try:
+        return _traced(reference, operands, tracer)
+    except Untraceable as error:
+        why = str(error)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        why = f"following it raised {type(error).__name__}: {error!s:.80}"
     try:
         truth, updates = _called(reference, [each.values for each in operands])
     except Exception as error:
@@ -61,15 +70,6 @@ def record(reference: Reference, operands: Sequence[Operand]) -> Recording:
             raise
         raise WorkbenchError(f"reference raised {type(error).__name__}: {error}") from error
     require(truth, "the reference returns no arrays, and changes none of its arguments.")
-    tracer = reference.tracer()
-    try:
-        return _traced(reference, operands, tracer, truth, updates)
-    except Untraceable as error:
-        why = str(error)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        why = f"following it raised {type(error).__name__}: {error!s:.80}"
     return _whole(reference, operands, truth, updates, tracer.lost or why)
 
 
@@ -111,13 +111,7 @@ def _called(
     return [np.atleast_1d(tracer.array(y)) for y in found], updates
 
 
-def _traced(
-    reference: Reference,
-    operands: Sequence[Operand],
-    tracer: Tracer,
-    truth: list[Array],
-    updates: Sequence[int],
-) -> Recording:
+def _traced(reference: Reference, operands: Sequence[Operand], tracer: Tracer) -> Recording:
     tensors = [tracer.tensor(_wide(each.values)) for each in operands]
     for tensor, each in zip(tensors, operands, strict=True):
         tracer.kinds[each.leaf] = each.kind
@@ -127,19 +121,18 @@ def _traced(
     before = list(map(tracer.node, tensors))
     with recording_round_to(tracer, traces=True):
         results = _results(tracer, tracer.run(reference.call, list(tensors), traces=True))
-    written = _updated(tracer, tensors, results, lambda i: tracer.node(tensors[i]) is not before[i])
-    if written != updates:  # on this data, an update changes nothing
-        truth, updates = _called(reference, [each.values for each in operands], written)
+    updates = _updated(tracer, tensors, results, lambda i: tracer.node(tensors[i]) is not before[i])
     results += [tensors[i] for i in updates]
-    if tracer.lost:
+    if tracer.lost or not results:
         raise Untraceable
-    if not tracer.rewrites:  # then this run is the truer one, since it ignores casts to float32
+    if tracer.rewrites:
+        truth = _called(reference, [each.values for each in operands], updates)[0]
+    else:  # then this run is the truer one, since it ignores casts to float32
         truth = [np.atleast_1d(tracer.array(y)) for y in results]
-    nodes = [tracer.node(y) for y in results]
     feeds = {each.leaf.op.key: each.values.reshape(each.leaf.shape) for each in operands}
-    values = evaluate(ancestors(nodes, for_value=True), feeds)
-    for node, y in zip(nodes, truth, strict=True):
-        _require_agreement(np.atleast_1d(values[node]), y)
+    values = outputs_of(Program(tuple(map(tracer.node, results))), feeds)
+    for ours, theirs in zip(values, truth, strict=True):
+        _require_agreement(np.atleast_1d(ours), theirs)
     types, outputs = zip(*(_output(tracer, y) for y in results), strict=True)
     program = Program(outputs, tracer.guards)
     for node in program.nodes:
@@ -161,6 +154,8 @@ def _output(tracer: Tracer, tensor: Any) -> tuple[str | None, Node]:
 
 
 def _require_agreement(ours: Array, theirs: Array) -> None:
+    if np.array_equal(ours, theirs):
+        return
     theirs = in_range(theirs.astype(np.float64))
     typical = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
     if ours.shape != theirs.shape or not np.allclose(

@@ -16,7 +16,7 @@ from workbench.numerics.formats import FLOAT32
 from workbench.programs.graph import ORIGIN, Node, apply, coefficient
 from workbench.programs.primitives import Constant, Input, Opaque
 from workbench.references import rules
-from workbench.references.memory import Allocation, Place, compact, gathered, numbered
+from workbench.references.memory import Allocation, Place, compact, gathered, numbered, reshaped
 from workbench.references.trees import leaves, mapped
 
 _LIBRARIES = ("workbench", "numpy", "torch", "contextlib")
@@ -96,7 +96,7 @@ class Tracer:
             self._memory[place.allocation] = Allocation(place.size)
             self._alive.append(tensor)
         if node.size == np.prod(place.shape):
-            node = gathered([node], np.arange(node.size).reshape(place.shape))
+            node = reshaped(node, place.shape)
         if np.prod(place.shape):
             self._memory[place.allocation].write(place, node)
 

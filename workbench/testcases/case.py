@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,11 +21,13 @@ from workbench.programs.graph import either, leaf
 from workbench.programs.primitives import Input
 from workbench.programs.values import holds
 from workbench.references.recording import Recording
+from workbench.room import require_room
 from workbench.testcases import custom, filling
 from workbench.testcases.data import SHARED_WITH_WEIGHTS
 from workbench.testcases.literals import keywords, literal
 
 LONGEST_LITERAL = 256  # elements; a longer array does not go into a line of source
+_BYTES = 12  # for each element that is generated
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -183,6 +186,8 @@ def case(
         p = Params(params) if record.is_users else resolved(record, params, shapes)
         declared = record.shapes(p, shapes)  # before any memory is taken
         declared = [checked_shape("the output", shape) for shape in declared]
+        every = [*shapes, *(each.shape for each in record.weights(p).values())]
+        require_room(_BYTES * sum(map(math.prod, every)), every)
         element, types = filling.element_types(record, p, dtype, sources)
         seed = whole_number("seed", seed, 0)
         draws = tuple(data) if isinstance(data, tuple | list) else (data,) * len(sources)
@@ -201,7 +206,7 @@ def case(
         steps = filling.checked_strides(record, strides, shapes)
         arrays = tuple(map(filling.aliased, sources, arrays, steps))
     except WorkbenchError as error:
-        raise WorkbenchError(f"{layer}: {error}") from error.__cause__
+        raise type(error)(f"{layer}: {error}") from error.__cause__
     extras = {
         "weights": {name: filled[name] for name in supplied} or None,
         "data": None if data == "uniform" else data,

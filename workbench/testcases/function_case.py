@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ from workbench.programs.graph import leaf
 from workbench.references.recording import Operand, Recording, Reference, record, tracer_for
 from workbench.references.tracer import Kind
 from workbench.references.trees import leaves, mapped
+from workbench.room import require_room
 from workbench.testcases import custom, filling
 from workbench.testcases.case import LONGEST_LITERAL, Case
 from workbench.testcases.literals import NAMELESS, Source, keywords, literal
@@ -31,6 +33,7 @@ from workbench.testcases.spec import Spec, tensor
 
 SETTINGS = ("sizes", "such_that", "data", "seed")
 OUT = "out"
+_BYTES = 28  # for each element of an input, to record the simplest reference
 
 
 @dataclass(frozen=True)
@@ -312,7 +315,7 @@ def _made(reference: Any, args: Any, given: Any, settings: dict[str, Any]) -> Fu
     try:
         return _recorded(_unrecorded(reference, args, given, settings))
     except WorkbenchError as error:
-        raise WorkbenchError(f"{name_of(reference)}: {error}") from error.__cause__
+        raise type(error)(f"{name_of(reference)}: {error}") from error.__cause__
 
 
 def _unrecorded(reference: Any, args: Any, given: Any, settings: dict[str, Any]) -> FunctionCase:
@@ -345,6 +348,8 @@ def _unrecorded(reference: Any, args: Any, given: Any, settings: dict[str, Any])
     require(
         len(libraries) < 2, "some tensors are numpy's and some PyTorch's. Use one kind for all."
     )
+    shapes = [spec.shape for spec in specs]
+    require_room(_BYTES * sum(map(math.prod, shapes)), shapes)
     seed = whole_number("seed", settings.get("seed", 0), 0)
     deciding = [spec for spec in specs if spec.varies] or specs
     coarsest = max((FORMATS.get(s.dtype, FLOAT32) for s in deciding), key=lambda f: f.epsilon)

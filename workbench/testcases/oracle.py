@@ -17,8 +17,9 @@ from workbench.programs.errors import Level, Model
 from workbench.programs.graph import Program, leaf
 from workbench.programs.mutant import Mutant
 from workbench.programs.noise import Tensor, noise
+from workbench.programs.on_device import outputs_on
 from workbench.programs.quantized import offset_doubt
-from workbench.programs.values import Values, emulation, evaluate, value_of
+from workbench.programs.values import Values, emulation, evaluate, outputs_of, value_of
 from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
 from workbench.testcases.placement import weight_formats
@@ -48,8 +49,8 @@ def node_values(case: Case, emulating: Precision | None = None) -> tuple[Program
 
 def values(case: Case, emulating: Precision | None = None) -> list[Array]:
     """The outputs in float64, unrounded unless a precision is emulated."""
-    program, found = node_values(case, emulating)
-    return [found[node] for node in program.outputs]
+    program = program_of(case)
+    return outputs_of(program, case.feeds, emulation(program, emulating) if emulating else value_of)
 
 
 def flat(outputs: Sequence[Array]) -> Array:
@@ -79,13 +80,34 @@ class Oracle:
     def program(self) -> Program:
         return program_of(self.case)
 
-    @cached_property
+    @property
     def values(self) -> Values:
-        return evaluate(self.program.nodes, self.case.feeds)
+        if "values" not in self.known:
+            self.known["values"] = evaluate(self.program.nodes, self.case.feeds)
+        return self.known["values"]
+
+    @property
+    def outputs(self) -> list[Array]:
+        """For a case whose other values are too large to keep."""
+        if "outputs" not in self.known:
+            devices = (spec.device for spec in getattr(self.case, "specs", ()))
+            gpu = next((each for each in devices if each.startswith("cuda")), None)
+            program, feeds = self.program, self.case.feeds
+            found = outputs_on(gpu, program, feeds) if gpu else outputs_of(program, feeds)
+            self.known["outputs"] = found
+        return self.known["outputs"]
 
     @cached_property
     def expected(self) -> Array:
-        return flat([self.values[node] for node in self.program.outputs])
+        if "expected" not in self.known:
+            outputs = self.known.get("outputs") or [self.values[n] for n in self.program.outputs]
+            self.known["expected"] = flat(outputs)
+        return self.known["expected"]
+
+    def lighten(self) -> None:
+        """It keeps only what judging another output needs."""
+        for key in [key for key in self.known if key == "values" or isinstance(key, Mutant)]:
+            del self.known[key]
 
     @cached_property
     def formats(self) -> list[Format | None]:
@@ -144,7 +166,6 @@ class Oracle:
 
     def placed(self, placement: Placement) -> "Oracle":
         """The same, for another placement of the same formats."""
-        _ = self.expected  # so that both have the values
         other = copy.copy(self)
         vars(other)["placement"] = placement
         return other

@@ -12,7 +12,7 @@ from workbench.testcases.function_case import function_case
 from workbench.testcases.signatures import accepts
 from workbench.verdict.check import check
 
-_OF_CHECK = ("precision", "probe")
+_OF_CHECK = ("precision", "probe", "stretch")
 _OF_BACKEND = ("contiguous", "isolate", "timeout")
 
 
@@ -21,8 +21,8 @@ def assert_matches(
 ) -> Report:
     """Raise AssertionError if `kernel(*args, **keywords)` differs from the reference by more than rounding.
 
-    Arguments are as for `case`. Unless the reference takes them itself, `precision` and `probe` go to
-    `check`, and `contiguous`, `isolate` and `timeout` to `backend`. A `warn` is a Python warning, or
+    Arguments are as for `case`. Unless the reference takes them itself, `precision`, `probe` and
+    `stretch` go to `check`, and `contiguous`, `isolate` and `timeout` to `backend`. A `warn` is a Python warning, or
     with `strict=True` an error. The error has the `report`.
     """
     __tracebackhide__ = True

@@ -1,5 +1,6 @@
 """Run a case on a back end; and run, judge and probe it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +16,10 @@ from workbench.reports.report import Finding, Report
 from workbench.tensors.buffer import NAN_FILL, PLAIN_FILL
 from workbench.testcases.case import Case, checked_case
 from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.part import Part
+from workbench.verdict.beyond import Beyond, checked_stretch
 from workbench.verdict.memory import Guarded, second_run, surely_unwritten
+from workbench.verdict.observation import Observation
 from workbench.verdict.oclgrind import simulated
 from workbench.verdict.rules import rule_settings, shape_finding
 from workbench.verdict.sanitizer import sanitized
@@ -57,11 +61,16 @@ def check(
     rule: str | None = None,
     epsilon: float | None = None,
     probe: bool = True,
+    stretch: Mapping[str, int] | None = None,
     **options: Any,
 ) -> Report:
-    """Run the case, judge its outputs, check its memory, and `probe` it with added data."""
+    """Run the case, judge its outputs, check its memory, and `probe` it with added data.
+
+    `stretch` runs it once more with a named axis that long, past what 32 bits can index.
+    """
     trial = Trial(checked_case(case), parse_options(options), choose(backend))
-    return checked(trial, check_settings(memory, rule, epsilon, probe))
+    settings = check_settings(memory, rule, epsilon, probe)
+    return checked(trial, settings | ({"stretch": checked_stretch(stretch)} if stretch else {}))
 
 
 def check_settings(
@@ -77,6 +86,7 @@ def check_settings(
 
 def checked(trial: Trial, settings: dict[str, Any]) -> Report:
     try:
+        beyond = [Beyond(trial, *each) for each in settings.get("stretch", {}).items()]
         report = _examined(trial, settings)
         adds = settings.keys().isdisjoint(("probe", "rule", OWN_SIZES))
         if adds and isinstance(trial.unrounded, FunctionCase) and trial.backend:
@@ -84,6 +94,8 @@ def checked(trial: Trial, settings: dict[str, Any]) -> Report:
             report = Variants(trial.unrounded, examine, trial.backend.takes_views()).extended(
                 report
             )
+        if beyond and not report.failed:
+            report = beyond[0].extended(report, _stretched)
     except (Unsupported, Crashed) as error:
         report = _not_run(error)
     if report.failed and trial.backend:
@@ -97,7 +109,9 @@ def _variant(trial: Trial, own: Report, case: FunctionCase, is_a_view: bool) -> 
     other = Trial(case, trial.options, trial.backend, worker=trial.worker)
     try:
         # A view has the case's own values, and most kernels give the very same result for it.
-        if is_a_view:
+        if is_a_view and other.sampling and _is_right_in_part(other, own):
+            return own
+        if is_a_view and not other.sampling:
             result = other.run(fill=NAN_FILL)
             pairs = zip(result.outputs, own.actual, strict=False)
             if not result.damage and all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
@@ -109,6 +123,26 @@ def _variant(trial: Trial, own: Report, case: FunctionCase, is_a_view: bool) -> 
         return None
     except Crashed as error:
         return _not_run(error)
+
+
+def _stretched(trial: Trial) -> Report:
+    try:
+        return _examined(trial, {"is_added": True, "probe": False, "memory": None})
+    except (Unsupported, Crashed) as error:
+        return _not_run(error)
+    finally:
+        trial.worker.stop()  # which gives the memory back
+
+
+def _is_right_in_part(trial: Trial, own: Report) -> bool:
+    trial = trial.answered(own.actual, [each.dtype for each in own.tensors])
+    assert trial.sampling and own.arithmetic
+    part = Part(trial.oracle, trial.sampling.sample)
+    outputs = trial.run_part(part, part.oracle.case).outputs
+    if tuple(y.shape for y in outputs) != part.oracle.case.output_shapes:
+        return False
+    is_same = all(map(np.array_equal, outputs, part.outputs(own.actual)))
+    return is_same or Observation(part.oracle, outputs).is_explained_by(own.arithmetic)
 
 
 def _passes(trial: Trial, **changes: Any) -> bool:
@@ -129,7 +163,8 @@ def _examined(trial: Trial, settings: dict[str, Any]) -> Report:
     # First, because a bad access that the simulator only reports may kill a real run.
     if memory in _TOOLS and (seen := _TOOLS[memory](trial)):
         return Report(verdict="fail", findings=tuple(seen))
-    if trial.case.reference:
+    trial.require_room()
+    if trial.case.reference and not trial.sampling:
         _ = trial.oracle.expected  # so that a mistake in it is not blamed on the kernel
     result = trial.run(fill=NAN_FILL if memory else PLAIN_FILL)
     trial, count = trial.answered(result.outputs, result.types), len(result.outputs)

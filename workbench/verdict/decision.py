@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Decision:
     unwritten: tuple[Array, ...] = ()
     memory: Sequence[Finding] = ()
     is_added: bool = False  # the case itself is one that the check made up, so it gets only probes
+    known: dict[Any, Any] | None = None  # for `Search`
     doubtful: list[Observation] = field(default_factory=list)  # what `declared` does not explain
     search: Search | None = None
 
@@ -54,10 +56,16 @@ class Decision:
                 report = self._failure(evidence, arithmetic)
             else:
                 report = self._success(evidence, arithmetic)
+        if self.search:
+            self.search.lighten()
         tensors = tuple(each.tensors() for each in evidence)
         return replace(
             report, tensors=tensors, arithmetic=arithmetic.precision if arithmetic else None
         )
+
+    def _search(self, precision: Precision) -> Search:
+        assert self.run is not None
+        return Search(self.own.oracle, precision, self.run, self.known)
 
     def _explanation(self, adds: bool) -> Arithmetic | None:
         """The tightest arithmetic that explains all the data. A weaker one needs other data again."""
@@ -69,7 +77,7 @@ class Decision:
                 arithmetic = tightest(self.declared, self.own, self.doubtful)
             if arithmetic is None or not adds or self.run is None:
                 return arithmetic
-            self.search = Search(self.own.oracle, arithmetic.precision, self.run)
+            self.search = self._search(arithmetic.precision)
             added = self.search.probes() if self.is_added else self.search.observations()
             against = next((seen for seen in added if not arithmetic.explains(seen)), None)
             if against is None:
@@ -143,8 +151,7 @@ class Decision:
         )
 
     def _gross_ones(self) -> Iterator[Observation]:
-        assert self.run is not None
-        added = Search(self.own.oracle, self.declared, self.run).observations(probes=False)
+        added = self._search(self.declared).observations(probes=False)
         return (each for each in added if each.is_gross and not each.is_within(self.declared))
 
     def _witnessed(
@@ -155,7 +162,7 @@ class Decision:
         def probing() -> tuple[Evidence | None, Finding | None]:
             if self.run is None or self.memory:
                 return None, None
-            probe, term = Search(self.own.oracle, self.declared, self.run).culprit()
+            probe, term = self._search(self.declared).culprit()
             if probe is None:
                 return None, None
             return _wrongest(probe.evidence(self.declared, level=Level.EXACT_SUMS)), term

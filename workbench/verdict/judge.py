@@ -50,6 +50,7 @@ def judge(
     try:
         if any(printed) and tuple(y.shape for y in actual) == case.output_shapes:
             trial.oracle = Oracle(trial.case, trial.placement, {}, lost_digits(printed, actual))
+        trial.require_room()
         report = trial.verdict_on(actual, settings)
     except Unsupported as reason:
         raise WorkbenchError(

@@ -7,10 +7,12 @@ import numpy as np
 from workbench.backends.base import Result
 from workbench.errors import Crashed
 from workbench.numerics.arrays import Array, error_of, index_text
+from workbench.numerics.cut import Cut
 from workbench.programs.errors import Level
 from workbench.reports.report import Finding
 from workbench.tensors.buffer import FRONT_FILL, NAN_FILL, NUMBER_FILL, Fill
 from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.part import Part
 from workbench.verdict.trial import Trial
 
 _REPEATS = 3  # on each fill, to tell a race from a stale read
@@ -65,33 +67,40 @@ def _unless_bad_address(trial: Trial, fill: Fill) -> Result | None:
 
 def surely_unwritten(result: Result) -> tuple[Array, ...]:
     """After one run. An integer may equal its fill by chance, but no float should be that NaN."""
-    return tuple(mask & (y != y) for mask, y in zip(result.untouched, result.outputs, strict=False))
+    pairs = zip(result.untouched, result.outputs, strict=False)
+    return tuple(mask & (y != y) if mask.any() else mask for mask, y in pairs)
 
 
 def difference(trial: Trial, a: Result, b: Result, unwritten: tuple[Array, ...]) -> str | None:
     if [y.shape for y in a.outputs] != [y.shape for y in b.outputs]:
         return "the shapes differ"
     for i, (one, other) in enumerate(zip(a.outputs, b.outputs, strict=True)):
-        if one.tobytes() == other.tobytes():
+        if one.dtype == other.dtype and np.array_equal(*map(_bits, (one, other))):
             continue
-        oracle = trial.oracle
+        oracle, cut = trial.oracle, Cut(one.shape, {})
+        gaps = error_of(one, other) * (~unwritten[i] if unwritten else 1)
+        if trial.sampling:  # only where they differ most
+            part = Part(oracle, trial.sampling.around(i, int(np.nan_to_num(gaps).argmax())))
+            oracle, cut = part.oracle, part.slice.outputs[i]
         budget, limit = (
             oracle.split(oracle.allowance(trial.declared, level).bound)[i]
             for level in (Level.USUAL, Level.WORST)
         )
         # Where the limit is wide, reordering a sum still stays near the budget.
         rounding = np.where(np.isinf(limit), np.inf, np.minimum(limit, 16 * budget))
-        differs = error_of(one, other) > 2 * rounding
-        if unwritten:
-            differs &= ~unwritten[i]
+        differs = cut.of(gaps) > 2 * rounding
         if differs.any():
-            flat = int(differs.argmax())
-            place = index_text(flat, differs.shape, trial.case.axis_names(differs.shape))
+            flat = cut.in_whole(int(differs.argmax()))
+            place = index_text(flat, one.shape, trial.case.axis_names(one.shape))
             return (
                 f"{differs.sum():,} of {differs.size:,} elements differ by more than rounding, first"
                 f" at {place}: {one.flat[flat]:.6g} and {other.flat[flat]:.6g}"
             )
     return None
+
+
+def _bits(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
 
 
 def _cause(

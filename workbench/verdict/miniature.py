@@ -1,7 +1,7 @@
 """A large case with fewer rows and the same sums, on which to choose the data that is worth adding."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from workbench.errors import WorkbenchError
@@ -10,6 +10,7 @@ from workbench.programs.mutants import mutants
 from workbench.programs.primitives import Products, Reduce
 from workbench.testcases.case import Case
 from workbench.testcases.oracle import Oracle, program_of
+from workbench.testcases.part import resized_placement
 from workbench.testcases.placement import rounded
 
 _LARGE = 1 << 15  # elements of one node
@@ -22,10 +23,6 @@ class Miniature:
     twins: dict[Any, Any]  # for each node and mutant of the large program
 
 
-def _size(program: Program) -> int:
-    return max(node.size for node in program.nodes)
-
-
 def _structure(program: Program) -> Any:
     sums = [term_shape(node) for node in program.live if isinstance(node.op, Reduce | Products)]
     slips = [each.kind for each in mutants(program)]
@@ -36,7 +33,7 @@ def miniature(large: Oracle, base: Case) -> Miniature | None:
     """`base` is the large case on ordinary data. Axes of one length may be tied, so they shrink together."""
     case, program = base, large.program
     for length in sorted({n for shape in base.input_shapes for n in shape if n > 1}, reverse=True):
-        if _size(program) <= _LARGE:
+        if program.largest <= _LARGE:
             break
         fewer = _ROWS if length > 2 * _ROWS else 1
         pairs = zip(base.input_shapes, case.input_shapes, strict=True)
@@ -47,19 +44,10 @@ def miniature(large: Oracle, base: Case) -> Miniature | None:
             smaller = case.replace(inputs=shapes)
             if _structure(program_of(smaller)) == _structure(large.program):
                 case, program = smaller, program_of(smaller)
-    if 2 * _size(program) > _size(large.program):
+    if 2 * program.largest > large.program.largest:
         return None
 
-    def resized(layouts: Any, shapes: Any) -> Any:
-        return tuple(
-            replace(x, shape=s, strides=None) for x, s in zip(layouts, shapes, strict=True)
-        )
-
-    placement = replace(
-        large.placement,
-        inputs=resized(large.placement.inputs, case.input_shapes),
-        outputs=resized(large.placement.outputs, case.output_shapes),
-    )
+    placement = resized_placement(large.placement, case)
     ours, theirs = ([*each.live, *mutants(each)] for each in (large.program, program))
     return Miniature(
         Oracle(rounded(case, placement), placement), dict(zip(ours, theirs, strict=True))

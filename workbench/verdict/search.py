@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,12 +59,18 @@ class Search:
     own: Oracle
     precision: Precision
     run: Callable[[Case], tuple[Array, ...]]
+    known: dict[Any, Any] | None = None  # where to keep the data, for a part of a large case
     may_shrink: bool = True
 
     def __post_init__(self) -> None:
         case = self.own.case
         self._known = _memory(self.own.program, self.own.placement.formats, case.strides)
-        self._is_small = max(node.size for node in self.own.program.nodes) <= _SMALL
+        self._is_small = self.own.program.largest <= _SMALL
+        if self.known is not None:
+            self._known, self._is_small = (
+                self.known.setdefault(self.own.placement.formats, {}),
+                True,
+            )
         self._held: dict[Any, Any] = self._known if self._is_small else {}
         self.shown: set[Mutant] = set()  # by added data
 
@@ -84,7 +90,9 @@ class Search:
             return None
         small = self._recalled("miniature", lambda: miniature(self.own, self._base))
         return (
-            (Search(small.oracle, self.precision, self.run, False), small.twins) if small else None
+            (Search(small.oracle, self.precision, self.run, None, False), small.twins)
+            if small
+            else None
         )
 
     def oracle(self, case: Case) -> Oracle:
@@ -93,6 +101,11 @@ class Search:
     def observed(self, oracle: Oracle, data: str, is_probe: bool = False) -> Observation:
         # The oracle may have been made for another pack.
         return Observation(oracle.placed(self.own.placement), self.run(oracle.case), data, is_probe)
+
+    def lighten(self) -> None:
+        for each in self._held.values() if self.known is not None else ():
+            if isinstance(each, Oracle):
+                each.lighten()
 
     def observations(self, probes: bool = True) -> Iterator[Observation]:
         """Those on added data that may be evidence against the kernel."""
@@ -212,9 +225,18 @@ class Search:
     def _probe(self, probes: Probes, terms: Array, width: int, variant: int) -> Oracle:
         return self.oracle(probes.case(self._base, terms, width, variant))
 
-    def _attempt(self, probes: Probes, terms: Array, width: int, variant: int) -> "_Attempt":
+    def _first_probe(self, probes: Probes, terms: Array, width: int, variant: int) -> Oracle:
+        """One that every check runs, and so is worth keeping."""
+        make = partial(self._probe, probes, terms, width, variant)
+        key = (probes.node, terms.tobytes(), width, variant)
+        return self._recalled(key, make, held=True) if self._is_small else make()
+
+    def _attempt(
+        self, probes: Probes, terms: Array, width: int, variant: int, is_first: bool = False
+    ) -> "_Attempt":
+        oracle = (self._first_probe if is_first else self._probe)(probes, terms, width, variant)
         data = f"a probe of {probes.node.where}, whose data cannot round"
-        seen = self.observed(self._probe(probes, terms, width, variant), data, is_probe=True)
+        seen = self.observed(oracle, data, is_probe=True)
         return _Attempt(terms, variant, seen, self.precision)
 
     def _narrowed(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
@@ -223,7 +245,7 @@ class Search:
         Noise shrinks on the way, while a fault stays a whole term and ends up over its limit.
         """
         attempts = (
-            self._attempt(probes, terms, width, variant)
+            self._attempt(probes, terms, width, variant, is_first=True)
             for terms in _dealt(probes, width, self._is_a_shift(probes))
             for variant in self._variants(probes)
         )

@@ -1,32 +1,42 @@
 """One case under one set of options, and the references that a sweep's cells can share."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from workbench.backends.base import Backend, Job, Result
+from workbench.backends.base import Backend, Job, Result, Stretch
 from workbench.backends.choose import execute
 from workbench.backends.process.worker import WORKER, Worker
 from workbench.errors import Raised
 from workbench.numerics.arrays import Array, relative_l2
 from workbench.numerics.precision import Precision
 from workbench.options import Options
+from workbench.programs.slicing import Entangled
+from workbench.progress import Progress
 from workbench.reports.report import Finding, Report
+from workbench.room import require_room
 from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
 from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.narrowing import decoded_outputs
 from workbench.testcases.oracle import Oracle, flat, values
+from workbench.testcases.part import Part, Sampling, sampling
 from workbench.testcases.placement import converted, form, place, rounded
 from workbench.verdict.decision import Decision
+from workbench.verdict.large import Large
 from workbench.verdict.observation import Observation
 from workbench.verdict.rules import shape_finding, under_rule
 
 Cached = TypeVar("Cached")
+
+_LONG = 1 << 16  # elements of one node; a smaller check never shows its progress
+_DIAGNOSED = 1 << 23  # up to here, a large case that fails for no known cause is judged whole
 
 
 class _Fault(Exception):
@@ -42,6 +52,7 @@ class Trial:
     backend: Backend | None
     shared: dict[Any, Any] = field(default_factory=dict)
     worker: Worker = field(default=WORKER, kw_only=True)
+    stretch: Stretch | None = field(default=None, kw_only=True)  # of every run
 
     def cached(self, key: Any, make: Callable[[], Cached]) -> Cached:
         key = (form(self.original, self.options), key)
@@ -59,6 +70,8 @@ class Trial:
 
     @cached_property
     def case(self) -> Case:
+        if isinstance(self.unrounded, FunctionCase):  # each tensor is held in its own type
+            return self.unrounded
         return self.cached(self.placement.formats, lambda: rounded(self.unrounded, self.placement))
 
     @cached_property
@@ -83,9 +96,28 @@ class Trial:
             trial.declared = self.declared
         return trial
 
-    def run(self, case: Case | None = None, fill: Fill = PLAIN_FILL) -> Result:
+    @cached_property
+    def sampling(self) -> Sampling | None:
+        """None if the case is judged whole. Some arithmetics, and lost digits, need that."""
+        oracle, declared = self.oracle, self.declared
+        is_local = declared.algorithm == "direct" and not declared.scaled_operands
+        is_plain = not (oracle.input_doubts or oracle.output_doubts)
+        return sampling(oracle) if is_local and is_plain else None
+
+    def require_room(self) -> None:
+        """The figures are what a passing check has been seen to take, less a third."""
+        program, outputs = self.oracle.program, sum(map(math.prod, self.case.output_shapes))
+        if self.sampling:
+            needed = 8 * program.largest + 24 * outputs
+        else:
+            needed = 16 * sum(node.size for node in program.nodes) + 100 * outputs
+        require_room(needed, self.case.input_shapes or self.case.output_shapes)
+
+    def run(
+        self, case: Case | None = None, fill: Fill = PLAIN_FILL, stretch: Stretch | None = None
+    ) -> Result:
         assert self.backend is not None
-        job = Job(case or self.case, self.options, self.placement, fill)
+        job = Job(case or self.case, self.options, self.placement, fill, stretch or self.stretch)
         result = execute(self.backend, job, self.worker)
         if outputs := decoded_outputs(job.case, result.outputs):
             untouched = tuple(np.zeros(y.shape, bool) for y in outputs)
@@ -93,9 +125,25 @@ class Trial:
             return replace(result, outputs=outputs, untouched=untouched, types=types)
         return result
 
-    def _outputs(self, case: Case) -> tuple[Array, ...]:
+    def run_part(self, part: Part, small: Case) -> Result:
+        """The kernel runs at the full size, on a part's data. Only that part of its outputs is kept."""
+        assert self.backend is not None
+        if self.backend.stretches(self.case) and isinstance(self.case, FunctionCase):
+            specs = tuple(replace(spec, values=None, parts=()) for spec in self.case.specs)
+            cuts = tuple(
+                part.cut(i) if spec.varies and not spec.is_narrow and spec.shape else None
+                for i, spec in enumerate(specs)
+            )
+            case = part.spread(small, left=lambda key: cuts[int(key)] is not None)
+            case = replace(case, output_shapes=small.output_shapes)
+            result = self.run(case, stretch=Stretch(specs, cuts, part.slice.outputs))
+        else:
+            result = self.run(part.spread(small))
+        return replace(result, outputs=part.outputs(result.outputs))
+
+    def _outputs(self, run: Callable[[Case], Result], case: Case) -> tuple[Array, ...]:
         try:
-            result = self.run(case)
+            result = run(case)
         except Raised as error:
             advice = "If it needs other values, give them a domain with wb.tensor."
             hint = f" That was on added data. {advice}" * isinstance(case, FunctionCase)
@@ -117,18 +165,44 @@ class Trial:
         """`memory` has the findings of the memory checks, each of which is a failure."""
         if finding := shape_finding(self.case.output_shapes, [y.shape for y in outputs]):
             return Report(verdict="fail", findings=(finding, *memory))
-        own = Observation(self.oracle, outputs)
         if "rule" in settings:
-            return self._under_rule(own, settings)
-        run, is_added = self._outputs if probe else None, "is_added" in settings
+            return self._under_rule(Observation(self.oracle, outputs), settings)
+        decided = partial(self._decided, outputs, unwritten, "is_added" in settings)
         try:
-            report = Decision(own, self.declared, run, unwritten, memory, is_added).report()
+            report = decided(memory, probe)
         except _Fault as fault:
             (finding,) = fault.args
-            finding = replace(finding, message=f"on added data, {finding.message}")
-            report = Decision(own, self.declared, None, unwritten, [finding]).report()
+            report = decided([replace(finding, message=f"on added data, {finding.message}")], False)
         notes = (*(self.case.recording.notes if self.case.reference else ()), *report.notes)
         return replace(report, input_rounding=self._input_rounding(), notes=notes)
+
+    def _decided(
+        self,
+        outputs: tuple[Array, ...],
+        unwritten: tuple[Array, ...],
+        is_added: bool,
+        memory: Sequence[Finding],
+        probe: bool,
+    ) -> Report:
+        with Progress("Runs on added data") as progress:
+
+            def counted(run: Callable[[Case], Result]) -> Any:
+                def outputs_on(case: Case) -> tuple[Array, ...]:
+                    progress.step() if largest > _LONG else None
+                    return self._outputs(run, case)
+
+                return outputs_on if probe else None
+
+            largest, rest = self.oracle.program.largest, (unwritten, memory, is_added)
+            with suppress(Entangled):
+                if self.sampling:
+                    run = counted(partial(self.run_part, Part(self.oracle, self.sampling.sample)))
+                    large = Large(self.oracle, self.sampling, outputs, self.declared, run, *rest)
+                    report = large.report()
+                    if largest > _DIAGNOSED or not large.needs_diagnosis:
+                        return report
+            own = Observation(self.oracle, outputs)
+            return Decision(own, self.declared, counted(self.run), *rest).report()
 
     def _under_rule(self, own: Observation, settings: dict[str, Any]) -> Report:
         tensors = [each.tensors() for each in own.evidence(self.declared)]
@@ -151,8 +225,9 @@ class Trial:
 
         def measure() -> float:
             exact = self.cached("exact", lambda: flat(values(self.original)))
-            exact = exact[: self.oracle.expected.size]  # less any updates that the kernel leaves
+            ours = flat(self.oracle.outputs) if self.sampling else self.oracle.expected
+            exact = exact[: ours.size]  # less any updates that the kernel leaves
             finite = np.isfinite(exact)
-            return relative_l2(exact[finite], self.oracle.expected[finite])
+            return relative_l2(exact[finite], ours[finite])
 
         return self.cached((self.placement.formats, "input rounding"), measure)

@@ -11,6 +11,7 @@ import numpy as np
 from workbench.backends.base import Job, Ran, Result
 from workbench.backends.process.worker import running
 from workbench.backends.user.lending import Loan, ScaledLoan
+from workbench.backends.user.stretching import stretched
 from workbench.backends.user.triton_launches import Watched, watching
 from workbench.errors import Crashed, Raised, WorkbenchError
 from workbench.numerics.arrays import Array, as_array, type_name
@@ -26,21 +27,29 @@ _BAD_ACCESSES = ("illegal memory access", "misaligned address", "device-side ass
 def called(kernel: Callable[..., Any], job: Job, ran: Ran, timeout: float) -> Result:
     case = job.case
     assert isinstance(case, FunctionCase)
-    library = _library(kernel, case)
+    library = library_for(kernel, case)
     loans = [
         (ScaledLoan if spec.scaled else Loan)(spec, x, job.fill.outside, library)
         for spec, x in zip(case.specs, case.inputs, strict=True)
     ]
     made = [Loan(spec, None, job.fill.output, library) for spec in _wanted_outputs(kernel, job)]
-    out = {OUT: made[0].tensor if len(made) == 1 else tuple(x.tensor for x in made)} if made else {}
+
+    def call(tensors: list[Any]) -> Any:
+        given, outs = tensors[: len(loans)], tensors[len(loans) :]
+        out = {OUT: outs[0] if len(outs) == 1 else tuple(outs)} if outs else {}
+        return case.call(kernel, given, **out)
+
     start = time.perf_counter()
     try:
         with (
-            watching(kernel, job.fill.output) as watched,
+            watching(kernel, None if job.stretch else job.fill.output) as watched,
             running(timeout),
             np.errstate(all="ignore"),
         ):
-            result = case.call(kernel, [each.tensor for each in loans], **out)
+            if job.stretch:
+                result = stretched(call, [*loans, *made], job.stretch, job.fill.outside)
+            else:
+                result = call([each.tensor for each in (*loans, *made)])
             for device in {spec.device for spec in case.specs if spec.device.startswith("cuda")}:
                 sys.modules["torch"].cuda.synchronize(device)
             if library == "cupy":
@@ -52,10 +61,11 @@ def called(kernel: Callable[..., Any], job: Job, ran: Ran, timeout: float) -> Re
             raise Crashed(error.cause.splitlines()[0] + ".", error.log, bad_address=True) from None
         raise
     seconds = time.perf_counter() - start
-    return replace(_collected(case, result, loans, made, ran, watched), seconds=seconds)
+    found = replace(_collected(case, result, loans, made, ran, watched), seconds=seconds)
+    return replace(found, damage=tuple(watched.damage)) if job.stretch else found
 
 
-def _library(kernel: Any, case: FunctionCase) -> str:
+def library_for(kernel: Any, case: Any) -> str:
     """Whose arrays the kernel gets: the examples' kind, or else the kind that its code names."""
     if named := {spec.device for spec in case.specs} & set(OTHER_LIBRARIES):
         return named.pop()

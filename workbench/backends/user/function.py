@@ -10,11 +10,12 @@ import numpy as np
 from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.process.parcel import Parcel
 from workbench.backends.process.worker import running
-from workbench.backends.user.direct_call import called
+from workbench.backends.user.direct_call import called, library_for
 from workbench.backends.user.triton_launches import watching
 from workbench.errors import Crashed, Raised, WorkbenchError
 from workbench.numerics.arrays import Array, as_array
 from workbench.tensors.layout import widened
+from workbench.testcases.case import Case
 from workbench.testcases.function_case import FunctionCase
 
 
@@ -28,11 +29,17 @@ class Function(Backend):
     def takes_views(self) -> bool:
         return not self.contiguous
 
+    def stretches(self, case: Case) -> bool:
+        is_called = isinstance(case, FunctionCase)
+        return is_called and library_for(self.function, case) in ("numpy", "torch")
+
     def prepared(self, job: Job) -> tuple[Backend, Job]:
         """One that cannot travel, such as a handle to a library, runs in this process."""
         if not (self.isolate and isinstance(job.case, FunctionCase)):
             return self, job
-        bare = replace(job, case=replace(job.case, reference=None, given={}))
+        specs = tuple(replace(spec, values=None) for spec in job.case.specs)  # `inputs` has them
+        case = replace(job.case, reference=None, given={}, given_inputs=(), specs=specs)
+        bare = replace(job, case=case)
         parcel = Parcel.of(self.function, job.case.arguments, self.timeout)
         return (
             (replace(self, function=parcel), bare)

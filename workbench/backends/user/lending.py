@@ -67,7 +67,10 @@ class Loan:
 
     def returned(self) -> tuple[Array, Array, bool]:
         """Its values now, which of them are as they were, and whether anything around them changed."""
-        now, bits = np.array(as_array("memory", self._memory)), f"u{self._dtype.itemsize}"
+        now, bits = as_array("memory", self._memory), f"u{self._dtype.itemsize}"
+        if np.array_equal(now.view(np.uint64), self._before.view(np.uint64)):
+            return self._view(self._before), np.broadcast_to(True, self.spec.shape), False
+        now = now.copy()
         values = self._view(now).copy()
         is_same = np.asarray(self._view(now, bits) == self._view(self._before, bits))
         self._view(now, bits)[...] = self._view(self._before, bits)

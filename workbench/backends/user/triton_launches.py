@@ -42,13 +42,14 @@ class Watched:
 
 
 @contextmanager
-def watching(launcher: Any, pattern: int) -> Iterator[Watched]:
+def watching(launcher: Any, pattern: int | None) -> Iterator[Watched]:
+    """With a `pattern`, what the launcher allocates is poisoned and guarded."""
     watched = Watched()
     with ExitStack() as undo:
         if "triton" in sys.modules and "torch" in sys.modules:
             for owner, name, value in _replacements(watched):
                 undo.enter_context(patch.object(owner, name, value))
-            if uses(launcher, "triton"):
+            if pattern is not None and uses(launcher, "triton"):
                 undo.enter_context(_lending(watched, pattern))
         yield watched
 

@@ -1,0 +1,286 @@
+"""A large case is judged in parts, and gets the verdict that it would get whole."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench.programs.on_device import outputs_on
+from workbench.programs.slicing import Slicer
+from workbench.programs.values import outputs_of
+from workbench.testcases import part
+from workbench.testcases.oracle import program_of
+from workbench.verdict import trial
+
+ROWS, WIDTH = 384, 1024
+
+
+def here(kernel):
+    return wb.backend(kernel, isolate=False, contiguous=True)
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def rms(x, w):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w
+
+
+def product(a, b):
+    return a @ b
+
+
+def attention(q, k, v):
+    q, k, v = (x.reshape(2, 24, 4, 8).transpose(0, 2, 1, 3) for x in (q, k, v))
+    scores = q.reshape(8, 24, 8) @ k.reshape(8, 24, 8).swapaxes(1, 2)
+    scores = np.where(np.tri(24, dtype=bool), scores, -np.inf)
+    return softmax(scores.reshape(2, 4, 24, 24)) @ v
+
+
+def normals(*shapes, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def is_in_parts(report):
+    return report.limit[0].dtype == np.float32
+
+
+PROGRAMS = {
+    "softmax": (softmax, (6, 9)),
+    "product": (product, (3, 6, 5), (5, 7)),
+    "its own transpose": (lambda x: x @ x.T, (6, 5)),
+    "attention": (attention, *[(2, 24, 32)] * 3),
+    "halves": (lambda x: np.concatenate([-x[..., 4:], x[..., :4]], -1) * x, (5, 6, 8)),
+    "padded": (lambda x: np.pad(x, ((0, 0), (1, 2))) * 2, (6, 5)),
+    "reversed": (lambda x: x[::-1] + x, (6, 5)),
+    "gathered": (lambda x: x[[3, 0, 0, 5, 1]] * 2, (6, 5)),
+    "running": (lambda x: np.cumsum(x, 1), (6, 5)),
+    "two outputs": (lambda x: (x - x.mean(1, keepdims=True), x.mean(1)), (6, 5)),
+    "a loss beside it": (lambda x: (x * 2, x.sum()), (6, 5)),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_slice_gives_those_rows_of_the_whole(name):
+    case = wb.case(*PROGRAMS[name])
+    program, rng = program_of(case), np.random.default_rng(0)
+    slicer, whole = Slicer(program), outputs_of(program, case.feeds)
+    axes = [axis for axis, n in enumerate(slicer.shape) if n > 2]
+    for count in (1, 2, 3):
+        rows = {a: np.sort(rng.choice(slicer.shape[a], count, replace=False)) for a in axes}
+        sliced = slicer.sliced(rows)
+        small = {key: cut.of(case.feeds[key]) for key, cut in sliced.inputs.items()}
+        spread = {key: cut.spread(small[key]) for key, cut in sliced.inputs.items()}
+        found = zip(
+            outputs_of(sliced.program, small), whole, outputs_of(program, spread), strict=True
+        )
+        for cut, (ours, theirs, again) in zip(sliced.outputs, found, strict=True):
+            np.testing.assert_allclose(ours, cut.of(theirs), 1e-12, 1e-14)
+            np.testing.assert_allclose(ours, cut.of(again), 1e-12, 1e-14)
+
+
+def test_the_rows_of_attention_are_followed_through_merged_heads():
+    sliced = Slicer(program_of(wb.case(*PROGRAMS["attention"]))).sliced({0: [1], 2: [3, 20]})
+    assert sliced.program.largest <= 24 * 32
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_pytorch_gives_a_program_the_same_values(name):
+    pytest.importorskip("torch")
+    case = wb.case(*PROGRAMS[name])
+    program = program_of(case)
+    pairs = zip(
+        outputs_on("cpu", program, case.feeds), outputs_of(program, case.feeds), strict=True
+    )
+    for ours, theirs in pairs:
+        np.testing.assert_allclose(ours, theirs, 1e-12, 1e-14)
+
+
+def changed(function, change):
+    def kernel(*xs):
+        y = function(*(x.astype(np.float32) for x in xs))
+        change(y)
+        return y.astype(xs[0].dtype)
+
+    return kernel
+
+
+CASES = {
+    "softmax": (softmax, (ROWS, WIDTH)),
+    "rms": (rms, (ROWS, WIDTH), (WIDTH,)),
+    "product": (product, (1200, 96), (96, 1400)),
+}
+
+
+@pytest.fixture(scope="module", params=[(n, t) for n in CASES for t in ("float32", "float16")])
+def large(request):
+    (function, *shapes), dtype = CASES[request.param[0]], request.param[1]
+    return function, wb.case(function, *normals(*shapes, dtype=dtype))
+
+
+def test_a_correct_kernel_passes(large):
+    function, case = large
+    report = wb.check(case, here(changed(function, lambda y: None)))
+    assert (report.verdict, is_in_parts(report)) == ("pass", True), report
+    assert report.expected[0].shape == report.budget[0].shape == case.output_shapes[0]
+    assert f"All {report.actual[0].size:,} elements were compared" in str(report)
+
+
+def test_one_element_just_over_its_limit_is_found(large, monkeypatch):
+    function, case = large
+    outputs = function(*case.inputs).astype(case.dtype)
+    with monkeypatch.context() as whole:
+        whole.setattr(part, "_LARGE", np.inf)
+        exact = wb.judge(case, outputs)
+    assert not is_in_parts(exact)
+    rng = np.random.default_rng(1)
+    sizes = np.abs(exact.expected[0])[150:250]
+    places = (sizes.argmin(), sizes.argmax(), rng.integers(sizes.size))
+    for row, column in (np.unravel_index(each, sizes.shape) for each in places):
+        wrong, at = outputs.copy(), (row + 150, column)
+        wrong[at] = exact.expected[0][at] + 1.6 * exact.limit[0][at]
+        report = wb.judge(case, wrong)
+        assert (report.verdict, is_in_parts(report)) == ("fail", True)
+        assert f"axis0={at[0]} axis1={at[1]}:" in report.summary
+
+
+def test_a_slip_is_named_with_its_line():
+    def kernel(x, w):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + np.float32(1e-6)) * w
+
+    case = wb.case(rms, *normals((ROWS, WIDTH), (WIDTH,), dtype="float16"))
+    report = wb.check(case, here(changed(kernel, lambda y: None)))
+    assert report.verdict == "fail" and is_in_parts(report)
+    assert "the constant 1e-05 is 1e-06 at test_large.py" in report.findings[0].message
+    assert wb.check(report.counterexample.case, here(kernel), probe=False).failed
+
+
+def test_added_data_runs_at_the_full_size():
+    def kernel(x):
+        return softmax(x) if len(x) < ROWS else np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+    report = wb.check(wb.case(softmax, (ROWS, WIDTH)), here(kernel))
+    assert is_in_parts(report) and "the maximum is not subtracted" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "words"),
+    [
+        (lambda y: y[:, -8:].fill(1), "tail", "the last 8 of 1400 along axis1"),
+        (lambda y: y[500].fill(0), "unwritten", "axis0 = 500"),
+        (lambda y: np.multiply(y, 1.001, out=y), "scale", "1.001"),
+        (lambda y: y[333, 777:778].fill(np.nan), "mismatch", "axis0=333 axis1=777"),
+    ],
+)
+def test_findings_count_the_rows_of_the_whole_case(change, kind, words):
+    case = wb.case(product, *normals((1200, 96), (96, 1400)))
+    report = wb.check(case, here(changed(product, change)))
+    assert (report.verdict, report.findings[0].kind, is_in_parts(report)) == ("fail", kind, True)
+    assert words in report.findings[0].message
+
+
+def test_a_weaker_arithmetic_is_named():
+    def kernel(a, b):
+        return wb.round_to(a, "tf32") @ wb.round_to(b, "tf32")
+
+    report = wb.check(wb.case(product, *normals((1200, 96), (96, 1400))), here(kernel))
+    assert (report.verdict, report.arithmetic.operands, is_in_parts(report)) == (
+        "warn",
+        "tf32",
+        True,
+    )
+
+
+def test_rows_of_another_size_hide_nothing():
+    a, b = normals((1200, 96), (96, 1400))
+    a[600] *= 1e-4
+    a[700] *= 1e4
+    case, outputs = wb.case(product, a, b), a @ b
+    assert wb.judge(case, outputs).verdict == "pass"
+    outputs[600, 900] += 1e-6
+    assert wb.judge(case, outputs).verdict == "fail"
+
+
+def test_a_failure_with_no_known_cause_is_judged_whole(monkeypatch):
+    (x,) = normals((640, 640))
+    case = wb.case(lambda x: 2 * x + 1, x)
+    assert wb.judge(case, 2 * x.T + 1).findings[0].kind == "layout"
+    monkeypatch.setattr(trial, "_DIAGNOSED", 0)
+    assert wb.judge(case, 2 * x.T + 1).findings[0].kind == "mismatch"
+
+
+def test_a_view_is_run_at_the_full_size():
+    def kernel(x):
+        return softmax(np.lib.stride_tricks.as_strided(x, strides=(4 * WIDTH, 4)))
+
+    case = wb.case(softmax, (ROWS, WIDTH))
+    assert wb.check(case, wb.backend(kernel, isolate=False)).findings[0].kind == "layout"
+    assert "4 views" in str(wb.check(case, softmax))
+
+
+@pytest.mark.parametrize("how", ["in place", "out"])
+def test_a_kernel_may_return_nothing(how):
+    def in_place(x):
+        x[...] = softmax(x)
+
+    def to_out(x, out):
+        out[...] = softmax(x)
+
+    report = wb.check(wb.case(softmax, (ROWS, WIDTH)), here(to_out if how == "out" else in_place))
+    assert report.verdict == "pass" and is_in_parts(report)
+
+
+def test_a_race_is_found_where_it_is():
+    runs = []
+
+    def kernel(x):
+        runs.append(y := softmax(x))
+        y[200, 5] *= len(runs)
+        return y
+
+    report = wb.check(wb.case(softmax, (ROWS, WIDTH)), here(kernel))
+    assert report.findings[0].kind == "nondeterministic" and "axis0=200 axis1=5" in str(report)
+
+
+def test_a_layer_and_a_scaled_format_are_judged_in_parts():
+    report = wb.check(wb.case("Softmax", (ROWS, WIDTH), axis=1), precision="fp16s", pack=8)
+    assert (report.verdict, is_in_parts(report)) == ("pass", True)
+
+    def kernel(x, w):
+        blocks = w.reshape(len(w), -1, 34)
+        scales = blocks[..., :2].copy().view(np.float16).astype(np.float32)
+        return x @ (blocks[..., 2:].view(np.int8) * scales).reshape(len(w), -1).T
+
+    case = wb.case(lambda x, w: x @ w.T, (1, 256), wb.tensor((4096, 256), "q8_0"))
+    report = wb.check(case, here(kernel))
+    assert (report.verdict, is_in_parts(report)) == ("pass", True), report
+
+
+def test_a_large_report_is_saved_and_drawn(tmp_path):
+    case = wb.case(softmax, (ROWS, WIDTH))
+    report = wb.check(case, here(changed(softmax, lambda y: y[200, 5:6].fill(1))))
+    wb.save(report, tmp_path / "large.wb")
+    assert wb.load(tmp_path / "large.wb").worst == report.worst > 1000
+    assert wb.heatmap(report).axes
+
+
+@pytest.mark.full
+def test_one_wrong_element_in_a_hundred_million():
+    x = np.random.default_rng(0).standard_normal((10_000, 10_000), np.float32)
+    case, outputs = wb.case(lambda x: 3 * x, x), 3 * x
+    outputs[7_777, 1_234] *= 1 + 2**-19
+    report = wb.judge(case, outputs)
+    assert report.verdict == "fail" and "axis0=7777 axis1=1234" in report.summary
+
+
+def test_work_that_cannot_fit_is_refused_with_a_size_that_would(monkeypatch):
+    monkeypatch.setattr("workbench.room.free_bytes", lambda: 2**30)
+    with pytest.raises(wb.WorkbenchError, match=r"1 GiB is free.*With \(585, 32768\) in place of"):
+        wb.case(softmax, (32768, 32768))
+    with pytest.raises(wb.WorkbenchError, match="in place of"):
+        wb.case("ReLU", (32768, 32768))
+    case = wb.case("Convolution", (1, 512, 512), num_output=256, kernel_w=3)
+    with pytest.raises(wb.WorkbenchError, match=r"in place of \(1, 512, 512\)"):
+        wb.check(case)
