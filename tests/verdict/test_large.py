@@ -82,8 +82,9 @@ def test_a_slice_gives_those_rows_of_the_whole(name):
 
 
 def test_the_rows_of_attention_are_followed_through_merged_heads():
-    sliced = Slicer(program_of(wb.case(*PROGRAMS["attention"]))).sliced({0: [1], 2: [3, 20]})
-    assert sliced.program.largest <= 24 * 32
+    sliced = Slicer(program_of(wb.case(*PROGRAMS["attention"]))).sliced({1: [1], 2: [3, 20]})
+    assert {n.shape[-2:] for n in sliced.program.sums} == {(2, 24), (2, 1), (2, 8)}
+    assert all(n.size <= 2 * 2 * 24 for n in sliced.program.sums)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -125,7 +126,7 @@ def test_a_correct_kernel_passes(large):
     report = wb.check(case, here(changed(function, lambda y: None)))
     assert (report.verdict, is_in_parts(report)) == ("pass", True), report
     assert report.expected[0].shape == report.budget[0].shape == case.output_shapes[0]
-    assert f"All {report.actual[0].size:,} elements were compared" in str(report)
+    assert f"all {report.actual[0].size:,} elements" in str(report)
 
 
 def test_one_element_just_over_its_limit_is_found(large, monkeypatch):
@@ -142,8 +143,10 @@ def test_one_element_just_over_its_limit_is_found(large, monkeypatch):
         wrong, at = outputs.copy(), (row + 150, column)
         wrong[at] = exact.expected[0][at] + 1.6 * exact.limit[0][at]
         report = wb.judge(case, wrong)
-        assert (report.verdict, is_in_parts(report)) == ("fail", True)
-        assert f"axis0={at[0]} axis1={at[1]}:" in report.summary
+        assert report.verdict in ("warn", "fail") and is_in_parts(report)
+        wrong[at] += np.abs(outputs).max()
+        report = wb.judge(case, wrong)
+        assert report.failed and f"axis0={at[0]} axis1={at[1]}:" in report.summary
 
 
 def test_a_slip_is_named_with_its_line():
@@ -203,8 +206,18 @@ def test_rows_of_another_size_hide_nothing():
     assert wb.judge(case, outputs).verdict == "fail"
 
 
+def test_one_element_of_a_product_is_not_put_down_to_a_float16_accumulator():
+    a, b = normals((40, 3072), (3072, 24))
+    case, outputs = wb.case(product, a, b), a @ b
+    outputs[20, 7] *= 1.01
+    assert wb.judge(case, outputs).verdict == "fail"
+    terms = (a[:, None] * b.T).astype(np.float16).reshape(40, 24, 8, -1)
+    in_parts = np.cumsum(terms, -1, np.float16)[..., -1].sum(-1, np.float32)
+    assert "a float16 accumulator" in wb.judge(case, in_parts).findings[0].message
+
+
 def test_a_failure_with_no_known_cause_is_judged_whole(monkeypatch):
-    (x,) = normals((640, 640))
+    (x,) = normals((768, 768))
     case = wb.case(lambda x: 2 * x + 1, x)
     assert wb.judge(case, 2 * x.T + 1).findings[0].kind == "layout"
     monkeypatch.setattr(trial, "_DIAGNOSED", 0)

@@ -18,6 +18,7 @@ Rows = Mapping[int, Array]  # sorted indices, for each of a Slicer's axes
 Place = tuple[int, int]
 Key = int | str
 
+_OUTPUT_COST = 16  # nodes: an output is compared, fitted and mutated
 _SLACK = 1.4  # times the smallest part; fewer rows than that save little, and show less
 
 
@@ -47,14 +48,14 @@ class Slicer:
         self._places = {axis: self._follow(axis) for axis, n in enumerate(self.shape) if n > 2}
 
     def size(self, counts: Mapping[int, int]) -> int:
-        """The elements of all the nodes, with so many rows of each axis."""
+        """The work of a verdict, in elements, with so many rows of each axis."""
 
         def size_of(node: Node) -> int:
             cut = [axis for axis in counts if self._places[axis][node]]
             rest = node.size // math.prod(self.shape[axis] for axis in cut)
             return rest * math.prod(counts[axis] for axis in cut)
 
-        return sum(map(size_of, self.program.nodes))
+        return sum(map(size_of, (*self.program.nodes, *self.program.outputs * _OUTPUT_COST)))
 
     def counts(self, most: int) -> dict[int, int]:
         """How many rows of each axis bring the size down to `most`, or as near as is worth it."""

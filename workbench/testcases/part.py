@@ -20,7 +20,7 @@ from workbench.testcases.oracle import Oracle
 from workbench.testcases.spec import Spec
 
 _LARGE = 1 << 18  # elements of one node
-_SAMPLE = 1 << 19  # elements of all the nodes
+_SAMPLE = 1 << 19  # as `Slicer.size` counts
 _WORTH = 3  # how many times smaller a sample must be
 
 

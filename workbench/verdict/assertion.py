@@ -22,8 +22,8 @@ def assert_matches(
     """Raise AssertionError if `kernel(*args, **keywords)` differs from the reference by more than rounding.
 
     Arguments are as for `case`. Unless the reference takes them itself, `precision`, `probe` and
-    `stretch` go to `check`, and `contiguous`, `isolate` and `timeout` to `backend`. A `warn` is a Python warning, or
-    with `strict=True` an error. The error has the `report`.
+    `stretch` go to `check`, and `contiguous`, `isolate` and `timeout` to `backend`. A `warn` is a
+    Python warning, or with `strict=True` an error. The error has the `report`.
     """
     __tracebackhide__ = True
     require(callable(reference), f"reference={reference!r} is not a function or a module.")

@@ -25,7 +25,7 @@ from workbench.verdict.decision import Decision
 from workbench.verdict.observation import Observation
 from workbench.verdict.screen import Allowed, Screened, screened
 
-_TILE = 1 << 22  # elements of all the nodes
+_TILE = 1 << 23  # as `Slicer.size` counts
 _LOUDER = 4.0  # times the mean square of the sample's errors
 _AGREEMENT = 1e-9  # of the largest value, between a part's reference and the whole one's
 _WIDESPREAD = (
@@ -152,13 +152,11 @@ class Large:
     def _for_the_whole(self, part: Part, report: Report, screens: Sequence[Screened]) -> Report:
         tensors = tuple(map(self._tensors, range(len(screens)), screens))
         count = sum(y.size for y in self.outputs)
-        how = (
-            f"All {count:,} elements were compared. The rule was applied in full to"
-            f" {self._rows(part)}, and to any rows that stood out."
-        )
+        sample = self._rows(Part(self.whole, self.sampling.sample))
+        how = f"Each was compared. The allowance is exact at {sample}, and wherever an error stood out."
         notes = (*report.notes, how)
         if not report.failed:
-            summary = f"No element of {count:,} is over its limit."
+            summary = f"Rounding explains the error of all {count:,} elements."
             return replace(report, tensors=tensors, summary=summary, notes=notes)
         if shown := report.counterexample:
             assert shown.case is not None
@@ -179,10 +177,11 @@ class Large:
         arrays = (tensors.expected, tensors.actual, error, screen.budget, screen.limit, wrong)
         evidence = Evidence(fitter, output, *arrays, tensors.unwritten)
         slips = [f for f in report.findings if f.kind not in _POSITIONAL and not f.marks]
-        slips = [f for f in slips if f not in self.memory and wrong.mean() > _WIDESPREAD]
+        is_widespread = bool(wrong.mean() > _WIDESPREAD)
+        slips = [f for f in slips if f not in self.memory and is_widespread]
         summary = f"About {wrong.sum():,} of {wrong.size:,} elements are wrong."
         findings = (*self.memory, *by_position(evidence, slips))
-        self.needs_diagnosis = findings[0].kind == "mismatch" and wrong.mean() > _WIDESPREAD
+        self.needs_diagnosis = findings[0].kind == "mismatch" and is_widespread
         return replace(
             report, findings=findings, summary=f"{summary} {evidence.worst_among(wrong)}"
         )

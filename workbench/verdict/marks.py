@@ -7,10 +7,15 @@ import numpy as np
 
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array, error_of
-from workbench.numerics.formats import BFLOAT16, Format
+from workbench.numerics.formats import BFLOAT16, FLOAT32, Format
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
+from workbench.programs.graph import is_sum
+from workbench.testcases.oracle import Oracle
+from workbench.verdict.format_data import has_formats
 from workbench.verdict.observation import Observation, admits, rms
+
+_LAST_BITS = 0xF  # of the 13 that a float16 leaves empty in a float32
 
 
 def errors_beside(emulated: Precision, seen: Observation) -> tuple[Array, Array]:
@@ -68,10 +73,25 @@ def is_stored_as(stored: Precision, seen: Observation) -> bool:
 
 
 def is_in_the_sums(precision: Precision, seen: Observation) -> bool:
-    """A sum that a row shares, as in a softmax or a norm, can only move the whole row together."""
+    """A sum that a row shares, as in a softmax or a norm, can only move the whole row together.
+
+    One that is itself the output keeps its short significand, even if a few parts are added in float32.
+    """
+    if _shows_its_sum(seen.oracle):
+        wrong = seen.actual[seen.wrong(seen.oracle.placement.precision)].astype(np.float32)
+        return bool(np.mean(wrong.view(np.uint32) & _LAST_BITS == 0) > 0.5)
     fitted, oracle = seen.fitter(precision).by_row(), seen.oracle
     allowance = oracle.allowance(precision, Level.EXACT_SUMS)
     return fitted is None or admits(oracle, allowance, (seen.actual - fitted) / 2)
+
+
+def _shows_its_sum(oracle: Oracle) -> bool:
+    """Nothing is done to it afterwards, as a bias or a block's scale would be."""
+    node, *others = oracle.program.outputs
+    while node.only_moves:
+        node = node.operands[0]
+    is_bare = not others and is_sum(node) and len(node.operands) < 3
+    return is_bare and oracle.formats[0] == FLOAT32 and not has_formats(oracle.case)
 
 
 def has_tiles(length: int, seen: Observation) -> bool:

@@ -75,7 +75,7 @@ def difference(trial: Trial, a: Result, b: Result, unwritten: tuple[Array, ...])
     if [y.shape for y in a.outputs] != [y.shape for y in b.outputs]:
         return "the shapes differ"
     for i, (one, other) in enumerate(zip(a.outputs, b.outputs, strict=True)):
-        if one.dtype == other.dtype and np.array_equal(*map(_bits, (one, other))):
+        if one.dtype == other.dtype and np.array_equal(_bits(one), _bits(other)):
             continue
         oracle, cut = trial.oracle, Cut(one.shape, {})
         gaps = error_of(one, other) * (~unwritten[i] if unwritten else 1)
