@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-MODULES = ("cpu", "sweeps", "explorer", "trace", "gpu")
+MODULES = ("cpu", "real_sizes", "sweeps", "explorer", "trace", "gpu")
 
 if __name__ == "__main__":
     chosen = sys.argv[1:] or (*MODULES, "growth")

@@ -78,3 +78,33 @@ def test_an_offset_that_wraps_at_two_to_the_31(index):
     assert report.failed == (index == np.int32)
     words = "from B=131,072 on are wrong, where an offset passes 2³¹ elements"
     assert (words if report.failed else "around 131072") in str(report)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_triton_norm_whose_row_offset_has_32_bits(wide):
+    torch, triton = map(pytest.importorskip, ("torch", "triton"))
+    if not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
+    import triton.language as tl
+
+    @triton.jit
+    def norm(x, y, stride, width, block: tl.constexpr, wide: tl.constexpr):
+        row, columns = tl.program_id(0), tl.arange(0, block)
+        start = row.to(tl.int64) * stride if wide else row * stride
+        values = tl.load(x + start + columns, columns < width, 0).to(tl.float32)
+        factor = tl.rsqrt(tl.sum(values * values) / width + 1e-5)
+        tl.store(y + start + columns, values * factor, columns < width)
+
+    def kernel(x):
+        y, width = torch.empty_like(x), x.shape[1]
+        norm[(len(x),)](x, y, x.stride(0), width, triton.next_power_of_2(width), wide)
+        return y
+
+    def reference(x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
+
+    case = wb.case(reference, wb.tensor("B 256", "bfloat16", device="cuda"), sizes={"B": 64})
+    report = wb.check(case, wb.backend(kernel, contiguous=True), stretch={"B": 2**23 + 16})
+    print(report)
+    assert report.verdict == "pass" if wide else "in 64 bits" in report.findings[0].message

@@ -245,6 +245,27 @@ def test_a_kernel_may_return_nothing(how):
     assert report.verdict == "pass" and is_in_parts(report)
 
 
+def test_work_on_one_case_is_used_again_only_for_the_same_reference():
+    def clipped(x, top):
+        return np.minimum(softmax(x), top)
+
+    def kernel(x, top):
+        return clipped(x, 0.5)
+
+    cases = [wb.case(clipped, (ROWS, WIDTH), top=top) for top in (0.5, 0.5, 0.25)]
+    known = [trial.Trial(case, wb.Options(), None).sampling.known for case in cases]
+    assert known[0] is known[1] is not known[2]
+    assert [wb.check(case, here(kernel)).verdict for case in cases] == ["pass", "pass", "fail"]
+
+
+def test_a_mask_stays_one_though_the_sampled_rows_hide_nothing():
+    mask = np.zeros((ROWS, WIDTH), np.float32)
+    mask[100:200, 512:] = -np.inf
+    case = wb.case(lambda x, mask: softmax(x + mask), (ROWS, WIDTH), mask)
+    report = wb.check(case, here(lambda x, mask: softmax(np.where(mask < 0, -np.inf, x))))
+    assert (report.verdict, is_in_parts(report)) == ("pass", True)
+
+
 def test_a_race_is_found_where_it_is():
     runs = []
 

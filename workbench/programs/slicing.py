@@ -19,6 +19,7 @@ Place = tuple[int, int]
 Key = int | str
 
 _OUTPUT_COST = 16  # nodes: an output is compared, fitted and mutated
+_WORTH = 3  # how many times smaller a part must be
 _SLACK = 1.4  # times the smallest part; fewer rows than that save little, and show less
 
 
@@ -45,6 +46,7 @@ class Slicer:
         self.shape = max(program.outputs, key=lambda node: node.size).shape
         self._origins: dict[Node, Array] = {}
         self._numbers = np.arange(0)
+        self._mixed: set[int] = set()  # axes that some node is wanted both with and without
         self._places = {axis: self._follow(axis) for axis, n in enumerate(self.shape) if n > 2}
 
     def size(self, counts: Mapping[int, int]) -> int:
@@ -57,9 +59,15 @@ class Slicer:
 
         return sum(map(size_of, (*self.program.nodes, *self.program.outputs * _OUTPUT_COST)))
 
+    def is_worth(self, counts: Mapping[int, int]) -> bool:
+        return _WORTH * self.size(counts) <= self.size({})
+
     def counts(self, most: int) -> dict[int, int]:
         """How many rows of each axis bring the size down to `most`, or as near as is worth it."""
         counts = {axis: self.shape[axis] for axis in self._places}
+        # To cut the axis of a softmax saves little, and hides most of each row.
+        free = {axis: n for axis, n in counts.items() if axis not in self._mixed}
+        counts = free if self.is_worth(dict.fromkeys(free, 2)) else counts
         most = max(most, int(_SLACK * self.size(dict.fromkeys(counts, 2))))
         while self.size(counts) > most:
             # To the power of two below, along the axis where a row costs most.
@@ -131,6 +139,8 @@ class Slicer:
         places: dict[Node, Place | None] = {}
         for node in reversed(self.program.nodes):
             place = next(iter(wanted[node])) if len(wanted[node]) == 1 else None
+            if len(wanted[node]) > 1 and node.size > self.shape[axis]:
+                self._mixed.add(axis)
             places[node] = place if place and self._may_cut(node, axis, place) else None
             for x, need in zip(node.operands, self._needs(node, axis, places[node]), strict=True):
                 wanted[x].add(need)

@@ -110,7 +110,8 @@ class Allocation:
     def read(self, place: Place) -> Node:
         if place not in self._read:
             pairs = zip(place.shape, place.strides, strict=True)
-            once = replace(place, shape=tuple(n if step else min(n, 1) for n, step in pairs))
+            shape = tuple(n if step else min(n, 1) for n, step in pairs)
+            once = replace(place, allocation=0, shape=shape)
             if self._whole is None:
                 node = gathered(self._pieces, once.of(self._labelled()))
             elif once.is_whole:

@@ -1,6 +1,6 @@
 """Some rows of a large case, as a small case. Its kernel still runs at the full size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.numerics.arrays import Array, is_float
 from workbench.numerics.cut import Cut
+from workbench.programs.fingerprint import fingerprint, key_of
 from workbench.programs.graph import Program
 from workbench.programs.slicing import Entangled, Rows, Slice, Slicer
 from workbench.references.recording import Recording
@@ -21,7 +22,6 @@ from workbench.testcases.spec import Spec
 
 _LARGE = 1 << 18  # elements of one node
 _SAMPLE = 1 << 19  # as `Slicer.size` counts
-_WORTH = 3  # how many times smaller a sample must be
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,7 @@ class Sampling:
     counts: dict[int, int]
     sample: Slice
     rows: Rows
+    key: Hashable
     known: dict[Any, Any] = field(default_factory=dict)  # of the data that is added to the sample
 
     def around(self, output: int, flat: int) -> Slice:
@@ -48,27 +49,44 @@ def sampling(whole: Oracle) -> Sampling | None:
     case, program = whole.case, whole.program
     if program.largest <= _LARGE or program.guards:
         return None
-    if not isinstance(case, FunctionCase):
-        is_plain = all(map(is_float, case.feeds.values())) and not any(case.strides)
-        return _sampling(program, ()) if is_plain and not whole.placement.precision.narrow else None
-    blocked = ((i, len(spec.shape) - 1) for i, spec in enumerate(case.specs) if spec.scaled)
-    return _sampling(program, tuple(blocked))
+    specs = getattr(case, "specs", ())
+    is_plain = all(map(is_float, case.feeds.values())) and not any(case.strides)
+    if not specs and (whole.placement.precision.narrow or not is_plain):
+        return None
+    blocked = tuple((i, len(spec.shape) - 1) for i, spec in enumerate(specs) if spec.scaled)
+    if (found := _sampling(program, blocked)) is None:
+        return None
+    small = Part(whole, found.sample).oracle.case
+    data = [
+        (small.domain(key) if isinstance(key, int) else key) if small.varies(key) else x
+        for key, x in small.feeds.items()
+    ]
+    first = _first_like(found.key, key_of([data, [spec.dtype for spec in specs]]))
+    sample = replace(found.sample, program=first.setdefault("program", found.sample.program))
+    return replace(found, sample=sample, known=first)
+
+
+@lru_cache(maxsize=2)
+def _first_like(*key: Hashable) -> dict[Any, Any]:
+    """The data that is added to a sample owes nothing to the case's own."""
+    return {}
 
 
 @lru_cache(maxsize=2)
 def _sampling(program: Program, whole: tuple[tuple[int, int], ...]) -> Sampling | None:
     slicer = Slicer(program, whole)
     counts = slicer.counts(_SAMPLE)
-    if _WORTH * slicer.size(counts) > slicer.size({}):
+    if not slicer.is_worth(counts):
         return None
     rows = {
         axis: np.r_[: n // 2, slicer.shape[axis] - n // 2 : slicer.shape[axis]]
         for axis, n in counts.items()
     }
     try:
-        return Sampling(slicer, counts, slicer.sliced(rows), rows)
+        sample = slicer.sliced(rows)
     except Entangled:
         return None
+    return Sampling(slicer, counts, sample, rows, fingerprint(sample.program))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +122,7 @@ class Part:
         def resize(key: int | str, x: Array) -> Array:
             return x if left(key) else self.cut(key).spread(x)
 
-        return _resized(whole, small, resize, kept=lambda key: not whole.varies(key))
+        return _resized(whole, small, resize, kept=lambda key: not small.varies(key))
 
 
 def _resized(
@@ -123,7 +141,11 @@ def _resized(
         shape = x.shape if spec.shape else ()
         strides = spec.strides if shape == spec.shape else None
         parts = tuple(resize(i, each) for each in source.specs[i].parts)
-        return replace(spec, shape=shape, values=x.reshape(shape), strides=strides, parts=parts)
+        # Some rows of a mask may not look like one, so a part's stays as it is.
+        fixed = spec.fixed or (source is case and not (spec.varies and spec.hidden is None))
+        return replace(
+            spec, shape=shape, values=x.reshape(shape), strides=strides, parts=parts, fixed=fixed
+        )
 
     pairs = enumerate(zip(case.specs, inputs, strict=True))
     specs = tuple(spec if kept(i) else resized(i, spec, x) for i, (spec, x) in pairs)

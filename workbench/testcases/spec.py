@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -67,7 +68,7 @@ class Spec:
         is_free = not self.fixed and not _overlaps(self.shape, self.strides)
         return is_free and is_float_type(self.plain)
 
-    @property
+    @cached_property
     def hidden(self) -> float | None:
         """What it adds where it hides, if the example is an additive mask."""
         if self.values is None or self.dtype not in FORMATS:

@@ -13,6 +13,7 @@ from workbench.diagnosis.fitting import Fitter
 from workbench.diagnosis.position import listed
 from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.precision import Precision
+from workbench.programs.errors import Level
 from workbench.programs.slicing import Entangled, Rows
 from workbench.progress import Progress
 from workbench.reports.overview import Tensors
@@ -23,6 +24,7 @@ from workbench.testcases.part import Part, Sampling
 from workbench.verdict.cautions import cautions
 from workbench.verdict.decision import Decision
 from workbench.verdict.observation import Observation
+from workbench.verdict.rule import is_declared
 from workbench.verdict.screen import Allowed, Screened, screened
 
 _TILE = 1 << 23  # as `Slicer.size` counts
@@ -58,7 +60,7 @@ class Large:
                 progress.step()
                 other = Part(self.whole, self.sampling.slicer.sliced(rows))
                 seen = self._seen(other)
-                if report.verdict == "pass" and self._is_plain(seen):
+                if self._adds_nothing(seen, report):
                     continue
                 found = self._decided(other, seen)
                 if VERDICTS.index(found.verdict) > VERDICTS.index(report.verdict):
@@ -78,8 +80,13 @@ class Large:
     def _expected(self) -> list[Array]:
         return self.whole.outputs
 
-    def _is_plain(self, seen: Observation) -> bool:
-        return seen.is_explained_by(self.declared) and not any(cautions(self.declared, seen, True))
+    def _adds_nothing(self, seen: Observation, report: Report) -> bool:
+        if report.arithmetic and report.arithmetic != self.declared:
+            is_explained = seen.is_explained_by(report.arithmetic, Level.UNSORTED)
+            return is_explained and not seen.is_gross_beyond(self.declared)
+        return is_declared(self.declared, seen) and (
+            report.verdict == "warn" or not any(cautions(self.declared, seen, True))
+        )
 
     def _decided(
         self, part: Part, seen: Observation, run: Callable[[Case], tuple[Array, ...]] | None = None

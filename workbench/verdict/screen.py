@@ -3,7 +3,9 @@
 The screen decides nothing. It only says where to work the allowance out exactly.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from workbench.numerics.cut import Cut
 from workbench.numerics.formats import FLOAT32, Format
 
 _BLOCK = 1 << 15  # elements, which stay in the cache
+_MARGIN = 2.0
+_STEADY = 0.5  # the deviation of a share's logarithm
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,14 @@ def screened(expected: Array, actual: Array, format: Format | None, sample: Allo
         scale = _scale(expected, sample.cut)
         sizes = (np.abs(sample.cut.of(expected)), sample.cut.of(scale))
         store = _store(sizes[0], format)
-        least = [_share(np.min, sample.limit - store, size) for size in sizes]
-        usual = [_share(np.median, sample.budget - store, size) for size in sizes]
-        # A budget follows the one that it is more nearly a fixed share of.
-        spreads = [
-            _share(np.std, np.log(sample.budget / size), np.ones(size.shape)) for size in sizes
-        ]
+        spreads = [_spread((sample.limit - store) / size) for size in sizes]
         follows = int(np.argmin(spreads))
+        usual = _share(np.median, sample.budget - store, sizes[follows])
+        # Other rows may be allowed less than any in the sample, the more so if those vary.
+        margin = min(np.exp(2 * spreads[follows]), _MARGIN)
+        least = [_share(np.min, sample.limit - store, size) / margin for size in sizes]
+        if spreads[follows] < _STEADY:  # then its share of the other is chance
+            least[1 - follows] = 0
         for block in _blocks(expected.shape):
             y, row = expected[block], scale[block]
             size, error = np.abs(y), error_of(y, actual[block])
@@ -53,7 +58,7 @@ def screened(expected: Array, actual: Array, format: Format | None, sample: Allo
             held = size if fits else np.nan_to_num(size, posinf=0)
             store = _store(held, format)
             limit[block] = allowed = np.maximum(least[0] * held, least[1] * row) + store
-            budget[block] = np.minimum(usual[follows] * (row if follows else held) + store, allowed)
+            budget[block] = np.minimum(usual * (row if follows else held) + store, allowed)
             score[block] = np.fmax(error / allowed, 0)
             if not fits and format:
                 score[block][(size > format.largest) & (size < np.inf)] = np.inf
@@ -66,10 +71,14 @@ def _store(size: Array, format: Format | None) -> Array:
     return format.ulp(size) / 2 if format.bits < FLOAT32.bits else size * (format.roundoff / 2)
 
 
-def _share(pick: object, allowance: Array, size: Array) -> float:
+def _share(pick: Callable[[Array], Any], allowance: Array, size: Array) -> float:
     shares = allowance / size
     shares = shares[np.isfinite(shares)]
-    return max(float(pick(shares)), 0.0) if shares.size else 0.0  # type: ignore[operator]
+    return max(float(pick(shares)), 0.0) if shares.size else 0.0
+
+
+def _spread(shares: Array) -> float:
+    return _share(np.std, np.log(shares), np.ones(()))
 
 
 def _scale(expected: Array, cut: Cut) -> Array:

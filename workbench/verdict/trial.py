@@ -131,7 +131,7 @@ class Trial:
         if self.backend.stretches(self.case) and isinstance(self.case, FunctionCase):
             specs = tuple(replace(spec, values=None, parts=()) for spec in self.case.specs)
             cuts = tuple(
-                part.cut(i) if spec.varies and not spec.is_narrow and spec.shape else None
+                part.cut(i) if small.varies(i) and not spec.is_narrow and spec.shape else None
                 for i, spec in enumerate(specs)
             )
             case = part.spread(small, left=lambda key: cuts[int(key)] is not None)
