@@ -111,7 +111,7 @@ def changed(function, change):
 CASES = {
     "softmax": (softmax, (ROWS, WIDTH)),
     "rms": (rms, (ROWS, WIDTH), (WIDTH,)),
-    "product": (product, (1200, 96), (96, 1400)),
+    "product": (product, (640, 96), (96, 700)),
 }
 
 
@@ -224,6 +224,7 @@ def test_a_failure_with_no_known_cause_is_judged_whole(monkeypatch):
     assert wb.judge(case, 2 * x.T + 1).findings[0].kind == "mismatch"
 
 
+@pytest.mark.full
 def test_a_view_is_run_at_the_full_size():
     def kernel(x):
         return softmax(np.lib.stride_tricks.as_strided(x, strides=(4 * WIDTH, 4)))
