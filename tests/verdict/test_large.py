@@ -196,6 +196,13 @@ def test_a_weaker_arithmetic_is_named():
     )
 
 
+def test_the_worst_of_many_results_are_not_taken_for_typical_ones():
+    a, b = normals((200_000, 24), (24, 1))
+    outputs = wb.round_to(a, "tf32") @ wb.round_to(b, "tf32")
+    report = wb.judge(wb.case(product, a, b), outputs, precision="tf32")
+    assert (report.verdict, is_in_parts(report)) == ("pass", True)
+
+
 def test_rows_of_another_size_hide_nothing():
     a, b = normals((1200, 96), (96, 1400))
     a[600] *= 1e-4

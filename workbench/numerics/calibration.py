@@ -46,6 +46,8 @@ LIKENESS = 0.3
 TOO_GOOD = 1 / 8
 # With fewer independent errors than this, a fit or a correlation may be chance.
 FEWEST = 4.0
+# With this many, their mean square and their lean can be trusted too.
+MANY = 4 * FEWEST
 # Data is added until a slip this many times smaller than each mutant would fail.
 MARGIN = 4.0
 # A sum needs no probe if a dropped term would show in this share of the outputs.

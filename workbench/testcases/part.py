@@ -21,7 +21,7 @@ from workbench.testcases.oracle import Oracle
 from workbench.testcases.spec import Spec
 
 _LARGE = 1 << 18  # elements of one node
-_SAMPLE = 1 << 19  # as `Slicer.size` counts
+SAMPLE = 1 << 19  # as `Slicer.size` counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ def _first_like(*key: Hashable) -> dict[Any, Any]:
 @lru_cache(maxsize=2)
 def _sampling(program: Program, whole: tuple[tuple[int, int], ...]) -> Sampling | None:
     slicer = Slicer(program, whole)
-    counts = slicer.counts(_SAMPLE)
+    counts = slicer.counts(SAMPLE)
     if not slicer.is_worth(counts):
         return None
     rows = {

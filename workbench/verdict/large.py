@@ -1,7 +1,6 @@
 """The verdict on a large case: the rule is applied to a sample, and to the rows that stand out."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,10 +10,11 @@ from workbench.diagnosis.diagnose import by_position
 from workbench.diagnosis.evidence import Evidence
 from workbench.diagnosis.fitting import Fitter
 from workbench.diagnosis.position import listed
+from workbench.numerics import calibration
 from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
-from workbench.programs.slicing import Entangled, Rows
+from workbench.programs.slicing import Entangled
 from workbench.progress import Progress
 from workbench.reports.overview import Tensors
 from workbench.reports.report import VERDICTS, Finding, Report
@@ -24,11 +24,9 @@ from workbench.testcases.part import Part, Sampling
 from workbench.verdict.cautions import cautions
 from workbench.verdict.decision import Decision
 from workbench.verdict.observation import Observation
-from workbench.verdict.rule import is_declared
 from workbench.verdict.screen import Allowed, Screened, screened
+from workbench.verdict.suspects import suspects
 
-_TILE = 1 << 23  # as `Slicer.size` counts
-_LOUDER = 4.0  # times the mean square of the sample's errors
 _AGREEMENT = 1e-9  # of the largest value, between a part's reference and the whole one's
 _WIDESPREAD = (
     0.01  # of the elements; if so many are wrong, a slip in the sample stands for them all
@@ -56,15 +54,18 @@ class Large:
         with np.errstate(all="ignore"), Progress("rows") as progress:
             part, report = sample, self._decided(sample, self._seen(sample), self.run)
             screens = self._screens(sample, report.arithmetic or self.declared)
-            for rows in () if report.failed else self._suspects(screens):
+            for rows in () if report.failed else suspects(self.sampling, screens):
                 progress.step()
                 other = Part(self.whole, self.sampling.slicer.sliced(rows))
                 seen = self._seen(other)
-                if self._adds_nothing(seen, report):
+                if self._adds_nothing(seen, rows, report):
                     continue
                 found = self._decided(other, seen)
                 if VERDICTS.index(found.verdict) > VERDICTS.index(report.verdict):
-                    part, report = other, replace(found, survivors=report.survivors)
+                    part, report = (
+                        other,
+                        replace(found, survivors=report.survivors, notes=report.notes),
+                    )
                 if report.failed:
                     break
             return self._for_the_whole(part, report, screens)
@@ -80,13 +81,18 @@ class Large:
     def _expected(self) -> list[Array]:
         return self.whole.outputs
 
-    def _adds_nothing(self, seen: Observation, report: Report) -> bool:
-        if report.arithmetic and report.arithmetic != self.declared:
-            is_explained = seen.is_explained_by(report.arithmetic, Level.UNSORTED)
-            return is_explained and not seen.is_gross_beyond(self.declared)
-        return is_declared(self.declared, seen) and (
-            report.verdict == "warn" or not any(cautions(self.declared, seen, True))
-        )
+    def _adds_nothing(self, seen: Observation, rows: Rows, report: Report) -> bool:
+        """These rows were chosen for their errors, so only long ones say anything about noise."""
+        precision = report.arithmetic or self.declared
+        level = Level.WORST if precision == self.declared else Level.UNSORTED
+        if (np.abs(seen.error) > seen.oracle.allowance(precision, level).bound).any():
+            return False
+        is_long = seen.error.size >= calibration.MANY * max(map(len, rows.values()))
+        if is_long and not seen.is_within(precision, level):
+            return False
+        if precision != self.declared:
+            return not seen.is_gross_beyond(self.declared)
+        return report.verdict == "warn" or not any(cautions(precision, seen, True))
 
     def _decided(
         self, part: Part, seen: Observation, run: Callable[[Case], tuple[Array, ...]] | None = None
@@ -109,58 +115,11 @@ class Large:
                 screen.score[left] = np.inf
         return screens
 
-    def _along(self, screens: Sequence[Screened]) -> Iterator[tuple[Array, dict[int, int]]]:
-        """Each output's scores, and which of its axes each cut axis is."""
-        for i, screen in enumerate(screens):
-            axes = {axis: self.sampling.slicer.axis_in(i, axis) for axis in self.sampling.counts}
-            yield screen.score, {axis: own for axis, own in axes.items() if own is not None}
-
-    def _suspects(self, screens: Sequence[Screened]) -> Iterator[Rows]:
-        """The loudest rows, and then every tile in which an element may be over its limit."""
-        slicer, counts = self.sampling.slicer, self.sampling.counts
-        is_over = any(screen.score.max() > 1 for screen in screens)
-        energies = {axis: np.zeros(slicer.shape[axis]) for axis in counts}
-        peaks = {axis: np.zeros(slicer.shape[axis]) for axis in counts}
-        for score, axes in self._along(screens):
-            every = list(range(score.ndim))
-            for axis, own in axes.items():
-                energies[axis] += np.einsum(score, every, score, every, [own]) / score.size
-                if is_over:
-                    peak = score.max(tuple(np.delete(every, own)))
-                    peaks[axis] = np.maximum(peaks[axis], peak)
-        sampled = {axis: energies[axis][rows].mean() for axis, rows in self.sampling.rows.items()}
-        if not is_over and all(energies[a].max() <= _LOUDER * sampled[a] for a in counts):
-            return
-        rows = {}
-        for axis, count in counts.items():
-            orders = np.argsort([-(peaks if is_over else energies)[axis], -energies[axis]])
-            rows[axis] = np.sort(list(dict.fromkeys(orders.T.ravel()))[:count])
-        yield rows
-        over = [(score > 1, axes) for score, axes in self._along(screens)] if is_over else []
-
-        def within(mask: Array, axes: dict[int, int], rows: Rows) -> tuple[Array, ...]:
-            own = {axes[axis]: rows[axis] for axis in axes}
-            return np.ix_(*(own.get(axis, np.arange(n)) for axis, n in enumerate(mask.shape)))
-
-        for mask, axes in over:
-            mask[within(mask, axes, rows)] = False
-        sizes, tiles = slicer.counts(_TILE), []
-        for axis in counts:
-            hit = np.zeros(slicer.shape[axis], bool)
-            for mask, axes in over:
-                hit |= mask.any(tuple(a for a in range(mask.ndim) if a != axes.get(axis)))
-            lines, step = np.flatnonzero(hit), sizes.get(axis, len(hit))
-            tiles.append([lines[first : first + step] for first in range(0, len(lines), step)])
-        for tile in itertools.product(*tiles):
-            rows = dict(zip(counts, tile, strict=True))
-            if any(mask[within(mask, axes, rows)].any() for mask, axes in over):
-                yield rows
-
     def _for_the_whole(self, part: Part, report: Report, screens: Sequence[Screened]) -> Report:
         tensors = tuple(map(self._tensors, range(len(screens)), screens))
         count = sum(y.size for y in self.outputs)
         sample = self._rows(Part(self.whole, self.sampling.sample))
-        how = f"Each was compared. The allowance is exact at {sample}, and wherever an error stood out."
+        how = f"Each was compared. The allowance is exact at {sample}, and where errors stood out most."
         notes = (*report.notes, how)
         if not report.failed:
             summary = f"Rounding explains the error of all {count:,} elements."

@@ -83,7 +83,7 @@ class Observation:
             return True
         for errors, sizes in zip(*map(self.oracle.split, (error, size)), strict=True):
             lost, whole = (np.mean(x.reshape(len(x), -1) ** 2, 1) for x in (errors, sizes))
-            is_long = errors[0].size >= 4 * calibration.FEWEST
+            is_long = errors[0].size >= calibration.MANY
             if is_long and (lost > (2 * gross) ** 2 * np.maximum(whole, typical**2)).any():
                 return True
         return False
@@ -108,7 +108,7 @@ class Observation:
 
     def leans(self, precision: Precision) -> bool:
         """The error follows a mutant further than noise can, since noise averages out."""
-        fewest = 4 * calibration.FEWEST
+        fewest = calibration.MANY
         if not _SLIGHTEST < self.relative_error < np.inf or self.oracle.independent < fewest:
             return False
         allowance = self.oracle.allowance(precision)

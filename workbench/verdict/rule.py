@@ -106,7 +106,7 @@ def is_declared(declared: Precision, seen: Observation) -> bool:
     """The declared arithmetic explains it, and it is not the very error of a weaker one."""
     if not seen.is_explained_by(declared):
         return False
-    fewest = 4 * calibration.FEWEST
+    fewest = calibration.MANY
     if seen.is_within(declared, Level.USUAL) or seen.oracle.independent < fewest:
         return True
     emulations = filter(None, (each.emulated for each in weaker_than(declared, seen.oracle)))
@@ -191,7 +191,7 @@ def _is_a_slip(declared: Precision, weaker: Arithmetic, seen: Observation) -> bo
     if seen.is_explained_by(declared):
         return False
     tried = list(suspects(seen.oracle.program))
-    has_long_channels = independent >= 4 * calibration.FEWEST * sum(map(len, seen.outputs))
+    has_long_channels = independent >= calibration.MANY * sum(map(len, seen.outputs))
     return bool(
         fitter.alike(tried)
         or (has_long_channels and fitter.matches(fitter.by_channel()) is not None)

@@ -29,7 +29,7 @@ class Allowed:
 
 @dataclass(frozen=True, eq=False)
 class Screened:
-    """`limit` is what the sample has at the least, for a value and a row of that size."""
+    """`limit` is what the sample has as a rule, less a margin, for a value and a row of that size."""
 
     budget: Array
     limit: Array
@@ -48,7 +48,7 @@ def screened(expected: Array, actual: Array, format: Format | None, sample: Allo
         usual = _share(np.median, sample.budget - store, sizes[follows])
         # Other rows may be allowed less than any in the sample, the more so if those vary.
         margin = min(np.exp(2 * spreads[follows]), _MARGIN)
-        least = [_share(np.min, sample.limit - store, size) / margin for size in sizes]
+        least = [_share(_low, sample.limit - store, size) / margin for size in sizes]
         if spreads[follows] < _STEADY:  # then its share of the other is chance
             least[1 - follows] = 0
         for block in _blocks(expected.shape):
@@ -75,6 +75,11 @@ def _share(pick: Callable[[Array], Any], allowance: Array, size: Array) -> float
     shares = allowance / size
     shares = shares[np.isfinite(shares)]
     return max(float(pick(shares)), 0.0) if shares.size else 0.0
+
+
+def _low(shares: Array) -> Any:
+    """Not the least, which a row as exact as the first of a causal attention would set."""
+    return np.quantile(shares, 0.25)
 
 
 def _spread(shares: Array) -> float:

@@ -44,10 +44,9 @@ _EXIT_SECONDS = 10  # from closing its pipe
 _NO_MEMORY = ("bad_alloc", "out of memory", "Cannot allocate memory")  # last words of C++
 # Clang prints this for each build that is tried, apart from the log that lists them.
 _ERROR_COUNT = re.compile(r"^\d+ errors? generated\.\n", re.MULTILINE)
-_LATE = 1  # the status with which faulthandler exits
 
 _in_worker = False
-_nowhere = -1  # in the worker: a descriptor of the null device
+_alarm = -1  # in the worker: the file that gets a line when the time is up
 _modified: dict[str, int] = {}  # in the worker: when each of the user's modules was last saved
 _deadline: float | None = None  # in the worker: of the kernel that is running
 _seen: set[str] = set()
@@ -100,7 +99,7 @@ def _set_alarm(seconds: float | None) -> None:
     global _deadline
     if _in_worker and seconds:
         _deadline = time.monotonic() + seconds
-        faulthandler.dump_traceback_later(seconds, exit=True, file=_nowhere)
+        faulthandler.dump_traceback_later(seconds, exit=True, file=_alarm)
     elif _in_worker:
         _deadline = None
         faulthandler.cancel_dump_traceback_later()
@@ -152,6 +151,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._pipe: Any = None
         self._log: Any = None
+        self._alarm: Any = None
         self._is_killed = False
         self.calls = 0  # that the present process has served
         atexit.register(self.stop)
@@ -162,22 +162,22 @@ class Worker:
             process = self._process or self._start()
             self._log.truncate(0)
             self.calls += 1
-            start = time.monotonic()
             try:
                 self._pipe.send((task, sys.path, _folder()))
                 if not self._pipe.poll(timeout + _BUILD_SECONDS):
-                    raise death(_LATE, True, timeout, self._printed())
+                    raise death(0, True, timeout, self._printed())
                 outcome, error = self._pipe.recv()
             except (EOFError, ConnectionError):
                 with suppress(subprocess.TimeoutExpired):  # a kernel may only have closed the pipe
                     process.wait(_EXIT_SECONDS)
+                # Not by its status: faulthandler may fault as it reads a running thread's frames.
+                is_late = os.fstat(self._alarm.fileno()).st_size > 0
                 log, was_used, was_killed = self._printed(), self.calls > 1, self._is_killed
                 self.stop()
                 if was_killed:
                     raise CancelledError from None
                 if was_used and process.returncode == -signal.SIGKILL:  # perhaps while it was idle
                     return self.call(task, timeout)
-                is_late = time.monotonic() - start >= timeout
                 raise death(process.returncode, is_late, timeout, log) from None
             except (
                 BaseException
@@ -205,6 +205,7 @@ class Worker:
                     process.wait(_EXIT_SECONDS)
                 self._pipe.close()
                 self._log.close()
+                self._alarm.close()
 
     def kill(self) -> None:
         """With whatever it started. Also from another thread than the one that is waiting for it."""
@@ -235,12 +236,12 @@ class Worker:
         return process
 
     def _spawned(self) -> subprocess.Popen[bytes]:
-        self._log = _log_file()
+        self._log, self._alarm = _log_file(), _log_file()
         self._pipe, theirs = Pipe()
         script = (
             f"import runpy, sys; sys.path[:] = sys.argv[1:];"
             f" runpy.run_path({keeper.__file__!r})['keep']({os.getpid()});"
-            f" import {__name__} as w; w._main({theirs.fileno()})"
+            f" import {__name__} as w; w._main({theirs.fileno()}, {self._alarm.fileno()})"
         )
         with theirs:
             return subprocess.Popen(
@@ -248,7 +249,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), self._alarm.fileno()],
                 env=os.environ | self._environment,
                 start_new_session=True,  # this process decides what an interrupt stops
             )
@@ -259,7 +260,7 @@ class Worker:
 
 
 def death(status: int, is_late: bool, timeout: float, log: str) -> Crashed:
-    if is_late and status == _LATE:
+    if is_late:
         return Crashed(f"The kernel ran out of time: it was stopped after {timeout:g} s.", log)
     if status >= 0:
         return Crashed(f"The kernel ended its process, with status {status}.", log)
@@ -294,9 +295,9 @@ def _folder() -> str:
         return os.sep
 
 
-def _main(descriptor: int) -> None:
-    global _in_worker, _nowhere
-    _in_worker, _nowhere = True, os.open(os.devnull, os.O_WRONLY)
+def _main(descriptor: int, alarm: int) -> None:
+    global _in_worker, _alarm
+    _in_worker, _alarm = True, alarm
     del sys.argv[1:]
     follow_parent(os.getppid())
     os.set_inheritable(descriptor, False)
