@@ -28,6 +28,10 @@ FAULTS = {
         "block_scale",
         {"scale": lambda d: d * np.float32([1, 1, 1.5, 1, 1, 1, 1, 1])[:, None]},
     ),
+    "block 7 of each row is dropped": (
+        "term",
+        {"scale": lambda d: d * (np.arange(8) < 7)[:, None]},
+    ),
     "subnormal float16 scale": ("block_scale", {"scale": lambda d: d * (abs(d) >= 2**-14)}),
     "are swapped": ("nibbles", {"order": lambda low, high: np.concatenate([high, low], -1)}),
     "elements j and j + 1.": (

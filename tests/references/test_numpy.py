@@ -202,3 +202,16 @@ def test_a_named_operator_keeps_integer_positions_beside_floats():
         return rope(case.inputs[0].astype(np.float32), case.inputs[1]).astype(np.float16)
 
     assert wb.check(case, here(kernel)).verdict == "pass"
+
+
+def test_eps_outside_the_root_is_named_and_not_blamed_on_a_size():
+    def kernel(x):
+        return x / (np.sqrt((x * x).mean(-1, keepdims=True)) + np.float32(1e-5))
+
+    def reference(x):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+    case = wb.case(reference, wb.tensor("B N"), sizes={"B": 5, "N": 256})
+    report = wb.check(case, wb.backend(kernel, isolate=False))
+    assert "formula: eps is added after the square root" in str(report), report
+    assert "multiple" not in str(report)

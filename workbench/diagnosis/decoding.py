@@ -58,13 +58,12 @@ def _suspects(node: Node, format: Scaled, fields: Fields) -> Iterator[Mutant]:
         def says(amount: float, block: int = block) -> str:
             return f"{start}the scale of block {block} of each row is × {1 - amount:.3g}"
 
-        yield Mutant(
-            node,
-            "block_scale",
-            says(1),
-            lambda _, x=alone: replace(terms, scales=x).values.astype(float),  # type: ignore[misc]
-            says=lambda n, says=says: says(n) + ", as if it were dropped" * (round(n, 2) == 1),  # type: ignore[misc]
-        )
+        def change(_: object, scales: Array = alone) -> Array:
+            return replace(terms, scales=scales).values.astype(float)
+
+        advice = "Check the bounds and the start of the loop over the blocks."
+        yield Mutant(node, "term", f"{start}block {block} of each row is dropped", change, advice)
+        yield Mutant(node, "block_scale", says(1), change, says=says)
 
 
 def _singled(terms: Terms) -> list[int]:

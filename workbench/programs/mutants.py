@@ -93,6 +93,7 @@ def suspects(program: Program) -> Iterator[Mutant]:
                 **_LOOKALIKES.get(node.op.name, {}),
             }
             yield from (_mistaken(node, *each) for each in lookalikes.items())
+            yield from _outside_the_root(node)
         elif isinstance(node.op, Input):
             for axis in (axis for axis, length in enumerate(node.shape) if length > 1):
                 yield from (_shifted(node, axis, step) for step in (1, -1))
@@ -329,6 +330,15 @@ def _in_one_pass(node: Node, x: Node) -> Mutant:
 def _mistaken(node: Node, name: str, function: Callable[[Array], Array]) -> Mutant:
     slip = f"{name} is done in place of {node.op.name} at {node.where}"
     return Mutant(node, "formula", slip, lambda values: function(values[node.operands[0]]))
+
+
+def _outside_the_root(node: Node) -> Iterator[Mutant]:
+    power, total = {"sqrt": 1, "rsqrt": -1}.get(node.op.name), node.operands[0]
+    if power and isinstance(total.op, Add) and (eps := _parameter(total)):
+        slip = f"eps is added after the square root at {node.where}, and not under it"
+        yield Mutant(
+            node, "formula", slip, lambda v: ((v[total] - v[eps]) ** 0.5 + v[eps]) ** power
+        )
 
 
 def _in_16_bits(angles: Node, format: Format) -> Mutant:

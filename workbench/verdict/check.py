@@ -173,7 +173,8 @@ def _not_run(error: Exception) -> Report:
         return Report(verdict="skip", findings=(Finding("skip", str(error)),))
     finding = Finding("crash", error.cause)
     if error.bad_address:
-        finding = Finding("out_of_bounds", f"{error.cause} It used an address outside its buffers.")
+        cause = "It used an address outside its buffers, or one that is not aligned for its type."
+        finding = Finding("out_of_bounds", f"{error.cause} {cause}")
     return Report(verdict="crash", findings=(finding,), log=error.log)
 
 

@@ -38,7 +38,10 @@ class Variants:
     def extended(self, report: Report) -> Report:
         """The case's own report, with what the variants add to it."""
         if report.failed:
-            return self._with_multiple(report, self.case.sizes) if report.tensors else report
+            # Other sizes get no added data, so they say nothing of a fault that only it shows.
+            plain = self.case.sizes and report.counterexample and self.examine(self.case, False)
+            tells = report.tensors and (not plain or plain.failed)
+            return self._with_multiple(report, self.case.sizes) if tells else report
         for what, case, other in self._reports():
             if other.failed:
                 return self._failure(*self._clearer(case.sizes) or (what, case, other), report)

@@ -78,7 +78,7 @@ class SourceKernel(Backend):
         title = name or (
             names[0] if len(names) == 1 and names != ["main"] else Path(kernel.file).stem
         )
-        return replace(kernel, name=title + cls.suffixes[0])
+        return replace(kernel, name=title + Path(kernel.file).suffix)
 
     @classmethod
     def _code(cls, source: Any) -> str | Path:
