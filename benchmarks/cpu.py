@@ -19,7 +19,8 @@ from workbench.backends.builtin.numba_cpu import Numba
 from workbench.backends.builtin.opencl import OpenCL
 from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Run
-from workbench.backends.devices.opencl_device import all_devices, find_device, pyopencl
+from workbench.backends.devices.opencl_device import find_device
+from workbench.backends.devices.opencl_driver import all_devices, pyopencl
 from workbench.backends.engines.ncnn_engine import Ncnn, _lines
 from workbench.backends.engines.ncnn_wheel import wheel
 from workbench.files.ncnn_bin import encode_weights

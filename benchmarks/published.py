@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -197,7 +198,7 @@ def cuda_product(source):
     return wb.sweep(wb.case(lambda a, b: a @ b, (32, 80), (80, 48)), kernel)
 
 
-def cuda_pooling(source, name, reduce, precision="bf16s"):
+def cuda_pooling(source, name, reduce):
     def reference(x):  # NHWC, by windows of 2 × 2
         return reduce(x.reshape(2, 3, 2, 5, 2, 8), axis=(2, 4))
 
@@ -208,48 +209,61 @@ def cuda_pooling(source, name, reduce, precision="bf16s"):
         flags="-DENABLE_CUDA_BF16 -include=cuda_bf16.h",
         include=checkout("MNN") / "source/backend/cuda/execution/bf16",
     )
-    return wb.sweep(
-        wb.case(reference, wb.tensor((2, 6, 10, 8), "bfloat16")), kernel, precision=precision
-    )
+    case = wb.case(reference, wb.tensor((2, 6, 10, 8), "bfloat16"))
+    return [wb.check(case, kernel, precision=wb.Precision(accumulator="bfloat16"))]  # as it sums
 
 
 @dataclass(frozen=True)
 class Row:
     title: str
-    variable: str
-    pattern: str  # of its file, in that checkout
+    file: str  # a checkout's variable, and a pattern within it
     checked: Callable[[Any], Any]  # from a source to its reports
-    fault: str = ""
-    old: str = ""
-    new: str = ""
+    fault: tuple[str, str, str] | None = (
+        None  # its name, a piece of the source, and what replaces that
+    )
 
 
-_GGML, _MNN = "ggml/src/ggml-opencl/kernels/", "source/backend/opencl/execution/cl/"
-_POOL = "source/backend/cuda/execution/bf16/PoolBf16.cuh"
+GGML = "LLAMA_CPP/ggml/src/ggml-opencl/kernels/"
+MNN_OPENCL = "MNN/source/backend/opencl/execution/cl/"
+MNN_POOLING = "MNN/source/backend/cuda/execution/bf16/PoolBf16.cuh"
 ROWS = [
-    Row("llama.cpp, OpenCL `kernel_rms_norm`; N a multiple of 4", "LLAMA_CPP", _GGML + "rms_norm.cl", rms_norm,
-        "eps outside the root", "sqrt(mean + eps)", "(sqrt(mean) + eps)"),
-    Row("`kernel_rms_norm`; one row of 67", "LLAMA_CPP", _GGML + "rms_norm.cl", lambda x: rms_norm(x, (1, 67))),
-    Row("`kernel_soft_max`", "LLAMA_CPP", _GGML + "softmax_f32.cl", soft_max,
-        "No maximum", "sub_group_reduce_max(lmax)", "0"),
-    Row("`kernel_rope_norm_f32`", "LLAMA_CPP", _GGML + "rope.cl", rope,
-        "The sine's sign", "sin(theta)", "-sin(theta)"),
-    Row("`kernel_mul_mat_q4_0_f32`; 12 rows", "LLAMA_CPP", _GGML + "mul_mv_q4_0_f32.cl", q4_0_product,
-        "The last block dropped", "ib < nb;", "ib < nb - 1;"),
-    Row("`kernel_mul_mat_q4_0_f32`; 13 rows", "LLAMA_CPP", _GGML + "mul_mv_q4_0_f32.cl", lambda x: q4_0_product(x, 13)),
-    Row("MNN, OpenCL `conv_2d_c4h1w1`, 13 channels; fp32, fp16s, fp16a", "MNN", _MNN + "conv_2d_buf.cl", mnn_convolution,
-        "The last block of channels dropped", "in_c_idx < in_c_blocks", "in_c_idx < in_c_blocks - 1"),
-    Row("Image `pooling`; the same precisions", "MNN", _MNN + "pooling.cl", mnn_pooling,
-        "A maximum from 0", "-FLT_MAX", "0"),
-    Row("ncnn, NEON `rmsnorm_fp16s`; packs 1, 4, 8", "NCNN", "src/layer/arm/rmsnorm_arm_asimdhp.cpp", ncnn_rms_norm,
-        "The sum starts one pack late", "ptr0 = ptr;\n\n        int i = 0;", "ptr0 = ptr + elempack; int i = elempack;"),
-    Row("GLSL `innerproduct_pack4`; fp32, fp16s, fp16a", "NCNN", "src/layer/vulkan/shader/innerproduct_pack4.comp", ncnn_inner_product,
-        "The last pack dropped", "i < psc(w)", "i < psc(w) - 1"),
-    Row("NVIDIA's samples, CUDA `MatrixMulCUDA<16>`", "CUDA_SAMPLES", "*/0_Introduction/matrixMul/matrixMul.cu", cuda_product,
-        "The last tile dropped", "a <= aEnd;", "a <= aEnd - aStep;"),
-    Row("MNN, CUDA `avgpool_C8_BF16`", "MNN", _POOL, lambda x: cuda_pooling(x, "avgpool_C8_BF16", np.mean),
-        "A wrong divisor", "(ey-sy)", "(ey-sy+1)"),
-    Row("CUDA `maxpool_C8_BF16`", "MNN", _POOL, lambda x: cuda_pooling(x, "maxpool_C8_BF16", np.max)),
+    Row("llama.cpp, OpenCL `kernel_rms_norm`; N a multiple of 4",
+        GGML + "rms_norm.cl", rms_norm,
+        ("eps outside the root", "sqrt(mean + eps)", "(sqrt(mean) + eps)")),
+    Row("`kernel_rms_norm`; one row of 67",
+        GGML + "rms_norm.cl", partial(rms_norm, shape=(1, 67))),
+    Row("`kernel_soft_max`",
+        GGML + "softmax_f32.cl", soft_max,
+        ("No maximum", "sub_group_reduce_max(lmax)", "0")),
+    Row("`kernel_rope_norm_f32`",
+        GGML + "rope.cl", rope,
+        ("The sine's sign", "sin(theta)", "-sin(theta)")),
+    Row("`kernel_mul_mat_q4_0_f32`; 12 rows",
+        GGML + "mul_mv_q4_0_f32.cl", q4_0_product,
+        ("The last block dropped", "ib < nb;", "ib < nb - 1;")),
+    Row("`kernel_mul_mat_q4_0_f32`; 13 rows",
+        GGML + "mul_mv_q4_0_f32.cl", partial(q4_0_product, rows=13)),
+    Row("MNN, OpenCL `conv_2d_c4h1w1`, 13 channels; fp32, fp16s, fp16a",
+        MNN_OPENCL + "conv_2d_buf.cl", mnn_convolution,
+        ("The last block of channels dropped", "< in_c_blocks", "< in_c_blocks - 1")),
+    Row("Image `pooling`; the same precisions",
+        MNN_OPENCL + "pooling.cl", mnn_pooling,
+        ("A maximum from 0", "-FLT_MAX", "0")),
+    Row("ncnn, NEON `rmsnorm_fp16s`; packs 1, 4, 8",
+        "NCNN/src/layer/arm/rmsnorm_arm_asimdhp.cpp", ncnn_rms_norm,
+        ("The sum starts one pack late", "ptr0 = ptr;\n\n        int i = 0;",
+         "ptr0 = ptr + elempack; int i = elempack;")),
+    Row("GLSL `innerproduct_pack4`; fp32, fp16s, fp16a",
+        "NCNN/src/layer/vulkan/shader/innerproduct_pack4.comp", ncnn_inner_product,
+        ("The last pack dropped", "i < psc(w)", "i < psc(w) - 1")),
+    Row("NVIDIA's samples, CUDA `MatrixMulCUDA<16>`",
+        "CUDA_SAMPLES/*/0_Introduction/matrixMul/matrixMul.cu", cuda_product,
+        ("The last tile dropped", "a <= aEnd;", "a <= aEnd - aStep;")),
+    Row("MNN, CUDA `avgpool_C8_BF16`",
+        MNN_POOLING, partial(cuda_pooling, name="avgpool_C8_BF16", reduce=np.mean),
+        ("A wrong divisor", "(ey-sy)", "(ey-sy+1)")),
+    Row("CUDA `maxpool_C8_BF16`",
+        MNN_POOLING, partial(cuda_pooling, name="maxpool_C8_BF16", reduce=np.max)),
 ]  # fmt: skip
 
 
@@ -266,17 +280,17 @@ def outcome(reports: Any, is_verbose: bool) -> str:
 
 
 def cells(row: Row, is_verbose: bool) -> list[str]:
-    if row.variable not in os.environ:
-        return [f"set {row.variable}", "", ""]
-    file = next(checkout(row.variable).glob(row.pattern), None)
+    variable, _, pattern = row.file.partition("/")
+    file = next(checkout(variable).glob(pattern), None) if variable in os.environ else None
     if file is None:
-        return [f"{row.variable} has no {row.pattern}", "", ""]
-    published, text = outcome(row.checked(file), is_verbose), file.read_text()
-    if not row.fault:
+        return [f"${row.file} was not found", "", ""]
+    published, text = outcome(row.checked(file), is_verbose), file.read_text("utf-8")
+    if row.fault is None:
         return [published, "", ""]
-    if row.old not in text:
-        return [published, row.fault, f"the file has no {row.old!r}"]
-    return [published, row.fault, outcome(row.checked(text.replace(row.old, row.new)), is_verbose)]
+    name, old, new = row.fault
+    if old not in text:
+        return [published, name, f"the file has no {old!r}"]
+    return [published, name, outcome(row.checked(text.replace(old, new)), is_verbose)]
 
 
 def main(arguments: list[str]) -> None:

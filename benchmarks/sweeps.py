@@ -13,7 +13,8 @@ from workbench.backends.base import Job
 from workbench.backends.builtin.opencl import launch_arguments, program
 from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Run
-from workbench.backends.devices.opencl_device import find_device, pyopencl
+from workbench.backends.devices.opencl_device import find_device
+from workbench.backends.devices.opencl_driver import pyopencl
 from workbench.testcases.placement import place, rounded
 
 PRECISIONS = ("fp32", "fp16s", "fp16a", "bf16s")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.backends.devices.opencl_device import pyopencl
+from workbench.backends.devices.opencl_driver import pyopencl
 from workbench.options import PACKS
 from workbench.tensors.mat import DTYPES
 

@@ -6,7 +6,7 @@ import pytest
 
 import workbench as wb
 from workbench.backends.builtin.opencl import numbered
-from workbench.backends.devices.opencl_device import _renumbered
+from workbench.backends.devices.opencl_text import renumbered
 
 CONV = wb.case("Convolution", (6, 7, 9), num_output=10, kernel_w=3, pad_left=1, bias_term=1)
 TANH = wb.case("TanH", (8, 3, 5))
@@ -109,9 +109,9 @@ def test_a_compile_error_has_the_users_line_number(opencl):
     assert f"kernel.cl:{line}:" in report.log
 
 
-def test_nvidias_log_is_renumbered():
+def test_nvidias_log_isrenumbered():
     source = "// two lines\n// before\n" + numbered("fine\noops")
-    log = _renumbered("<kernel>:5:1: error\n<kernel>:2:4: note", source)
+    log = renumbered("<kernel>:5:1: error\n<kernel>:2:4: note", source)
     assert log == "kernel.cl:2:1: error\n<kernel>:2:4: note"
 
 
@@ -129,7 +129,7 @@ note: (skipping 1 expansions in backtrace; use -fmacro-backtrace-limit=0 to see 
 
 
 def test_a_log_does_not_go_into_our_macros(opencl):
-    lines = _renumbered(NVIDIA_LOG, "// two lines\n// before\n" + numbered("")).splitlines()
+    lines = renumbered(NVIDIA_LOG, "// two lines\n// before\n" + numbered("")).splitlines()
     assert [line[:12] for line in lines[::3]] == ["kernel.cl:2:", "kernel.cl:3:"]
     kernel = wb.opencl_kernel("kernel void f(INPUT(x), OUTPUT(y)) { load(x, x); }")
     log = wb.check(TANH, wb.backend(kernel, device=opencl.device)).log

@@ -11,7 +11,7 @@ from workbench.backends.base import Backend, Job, Result
 from workbench.backends.builtin.numba_cpu import Numba
 from workbench.backends.builtin.opencl import OpenCL
 from workbench.backends.builtin.reference import Reference
-from workbench.backends.devices.opencl_device import all_devices
+from workbench.backends.devices.opencl_driver import all_devices
 from workbench.backends.engines.mnn_engine import Mnn
 from workbench.backends.engines.ncnn_engine import Ncnn, NcnnVulkan
 from workbench.backends.engines.onnxruntime_engine import OnnxRuntime

@@ -10,8 +10,9 @@ from pathlib import Path
 from workbench.backends.base import Job
 from workbench.backends.builtin.opencl import OpenCL
 from workbench.backends.choose import call
+from workbench.backends.devices.device import DID_NOT_BUILD
 from workbench.backends.process.worker import Worker
-from workbench.errors import Unsupported
+from workbench.errors import Crashed, Unsupported
 from workbench.reports.report import Finding
 from workbench.verdict.trial import Trial
 
@@ -22,6 +23,7 @@ _KINDS = {
     "Uninitialized": "stale_memory",
     "divergence": "nondeterministic",
 }
+_BEYOND_IT = re.compile(r"OCLGRIND FATAL ERROR.*\n(.*)")
 _SLOWDOWN = 20  # of the time limit; it runs about 0.2 million multiply-adds a second
 
 
@@ -48,7 +50,16 @@ def simulated(trial: Trial) -> list[Finding]:
         trial.backend, device="Oclgrind", isolate=True, timeout=trial.backend.timeout * _SLOWDOWN
     )
     job = backend.prepared(Job(trial.case, trial.options, trial.placement))[1]
-    _, log = call(backend, partial(backend.execute, job), _worker())
+    try:
+        _, log = call(backend, partial(backend.execute, job), _worker())
+    except Crashed as crash:
+        if crash.cause == DID_NOT_BUILD:
+            trial.run()  # raises, if the real device cannot build it either
+            raise Unsupported(f"Oclgrind cannot build this kernel: {crash.log}") from None
+        if not _BEYOND_IT.search(log := crash.log):
+            raise
+    if reason := _BEYOND_IT.search(log):
+        raise Unsupported(f"Oclgrind cannot run this kernel, as with half variables: {reason[1]}")
     lines, findings = getattr(backend, "text", "").splitlines(), {}
     for block in re.split(r"\n(?=\S)", log):
         headline = block.strip().split("\n")[0]

@@ -110,22 +110,15 @@ def test_a_file_and_its_headers_are_followed(checked, tmp_path):
 def test_a_built_library_is_followed(needs, tmp_path, debug):
     needs("c")
     source, verdicts = TRIPLE.replace("int n", "int n, float gain").replace("3", "gain * N"), []
+    library = tmp_path / "libf.so"
     for n in (1, 2):
-        command = [
-            "cc",
-            "-shared",
-            "-fPIC",
-            f"-DN={n}",
-            *debug,
-            "-xc",
-            "-",
-            "-o",
-            tmp_path / "libf.so",
-        ]
+        command = ["cc", "-shared", "-fPIC", f"-DN={n}", *debug, "-xc", "-", "-o", library]
         subprocess.run(command, input=source, text=True, check=True)
-        kernel = wb.c_kernel(tmp_path / "libf.so", "f", args=lambda k: [*plain(k), 1.5])
+        kernel = wb.c_kernel(library, "f", args=lambda k: [*plain(k), 1.5])
         verdicts.append(wb.check(CASE, kernel).verdict)
     assert verdicts == ["fail", "pass"]
+    report = wb.check(CASE, wb.c_kernel(library, "f", args=lambda k: [*plain(k), 1]))
+    assert ("does not say what f takes" in str(report)) == (not debug)
 
 
 @pytest.mark.full
@@ -186,3 +179,18 @@ def test_a_kernel_that_takes_strides_gets_views(needs):
     careless = source.replace("* across", "")
     assert [verdict(source, contiguous=False), verdict(careless)] == ["pass", "pass"]
     assert verdict(careless, contiguous=False) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [("-g0 -s", "pass"), ("-Wl,--strip-all", "crash"), ("-fsanitize=address", "skip")],
+)
+def test_no_flag_makes_a_correct_kernel_fail(needs, flags, verdict):
+    needs("c")
+    source = TRIPLE.replace("int n", "int n, double gain").replace("3", "gain")
+    report = wb.check(CASE, wb.c_kernel(source, args=lambda k: [*plain(k), 3], flags=flags))
+    assert report.verdict == verdict, report
+
+
+def test_a_name_that_is_not_in_the_source_is_named(checked):
+    assert "name='g' must be one function of the source" in str(checked(TRIPLE, "g"))

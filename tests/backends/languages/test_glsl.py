@@ -74,3 +74,33 @@ def test_16_bit_arithmetic_is_real(needs):
     kernel = wb.glsl_kernel(source, args=lambda k: [k.x], global_size=64, preamble=extension)
     x = np.linspace(1, 2, 256, dtype=np.float16)
     assert np.array_equal(wb.run(wb.case(lambda x: x * x * x, x), kernel)[0], x * x * x)
+
+
+TRIPLE = """#version 450
+layout(binding = 0) readonly buffer X { float x[]; };
+layout(binding = 1) buffer Y { float y[]; };
+void main() { for (int i = 0; i < y.length(); i++) y[i] = x[i] * 3; }"""
+
+
+def tripled(source, length=30):
+    kernel = wb.glsl_kernel(source, args=lambda k: [k.x, k.y], global_size=1)
+    return wb.check(wb.case(lambda x: x * 3, (length,)), kernel, probe=False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("i <", "i <=", "past the end of output 0"),
+        ("i = 0", "i = -1", "before the start of output 0"),
+    ],
+)
+def test_a_buffer_whose_length_is_asked_for_has_guards(needs, old, new, words):
+    needs("glsl")
+    assert words in str(tripled(TRIPLE.replace(old, new)))
+
+
+def test_loops_that_the_driver_cuts_short_give_no_verdict(needs):
+    needs("glsl")
+    short, long = tripled(TRIPLE, 65_000), tripled(TRIPLE, 66_000)
+    assert short.verdict == "pass" and not long.failed, long
+    assert long.verdict == "pass" or "65,535 iterations" in str(long)

@@ -112,15 +112,17 @@ def test_a_file_builds_though_another_kernel_needs_more_of_half(checked):
 
 @pytest.mark.full
 def test_a_file_and_its_headers_are_followed(checked, tmp_path):
+    (folder := tmp_path / "headers").mkdir()
     file, verdicts = tmp_path / "relu.cl", []
     file.write_text(
         '#include "low.h"\n'
         "kernel void f(global float8 *x) { x[get_global_id(0)] = fmax(x[get_global_id(0)], LOW); }"
     )
     for low in (1, 0):
-        (tmp_path / "low.h").write_text(f"#define LOW {low}.0f")
-        os.utime(tmp_path / "low.h", (low + 1, low + 1))
-        verdicts.append(checked(RELU, file, args=lambda k: [k.x], global_size=4).verdict)
+        (folder / "low.h").write_text(f"#define LOW {low}.0f")
+        os.utime(folder / "low.h", (low + 1, low + 1))
+        report = checked(RELU, file, args=lambda k: [k.x], global_size=4, include=folder)
+        verdicts.append(report.verdict)
     assert verdicts == ["fail", "pass"]
 
 
@@ -135,3 +137,43 @@ def test_a_block_format_comes_as_its_bytes(checked):
     case = wb.case(lambda w: w * 1, wb.tensor((3, 64), "q4_0"))
     report = checked(case, source, args=lambda k: [*k.offset(k.x, 18), k.x.byte_strides[0], k.y])
     assert report.verdict == "pass", report
+
+
+def test_an_image_of_floats_is_not_given_bfloat16(checked):
+    report = checked(SCALE, IMAGES, options=PACKED | {"precision": "bf16s"}, args=images)
+    assert report.verdict == "skip" and "is bfloat16" in str(report), report
+
+
+def test_an_image_can_pass_from_one_launch_to_the_next(checked):
+    def launches(k):
+        (x, scales, y, w), between = images(k), k.image(k.scratch(k.y))
+        ones = k.image(np.ones((1, 4, 4)))
+        return [k.launch("f", [x, scales, between, w]), k.launch("f", [between, ones, y, w])]
+
+    call = {"options": PACKED, "global_size": (20, 3), "padding": "zero"}
+    assert checked(SCALE, IMAGES, args=launches, **call).verdict == "pass"
+    assert checked(SCALE, IMAGES, args=lambda k: launches(k)[1:], **call).failed
+
+
+def test_a_kernel_that_adds_to_its_output_can_have_it_cleared(checked):
+    source = """kernel void f(global const int *x, global int *y, int skip) {
+        atomic_add(y + skip / 4, x[get_global_id(0)]);
+    }"""
+    case = wb.case(lambda x: x.sum(keepdims=True, dtype="int32"), np.arange(30, dtype="int32"))
+
+    def report(output):
+        return checked(case, source, args=lambda k: [k.x, *k.offset(output(k), 8)], global_size=30)
+
+    assert report(lambda k: k.zeroed(k.y)).verdict == "pass"
+    assert report(lambda k: k.y).findings[0].kind == "stale_memory"
+    assert "takes an output or k.scratch" in str(report(lambda k: k.zeroed(k.x)))
+
+
+@pytest.mark.full
+def test_what_a_device_cannot_do_with_half_is_not_the_kernels_fault(checked):
+    call = {"options": {"precision": "fp16a"}, "args": lambda k: [k.x], "global_size": 8}
+    report = checked(RELU, HALF.replace("mad(v", "mad(ldexp(v, 0)"), "narrow", **call)
+    assert report.verdict == "pass" or "its emulation lacks ldexp" in str(report), report
+    call["options"]["memory"] = "oclgrind"
+    report = checked(RELU, HALF, "narrow", **call)
+    assert report.verdict in ("pass", "skip"), report

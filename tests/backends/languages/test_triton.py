@@ -100,6 +100,28 @@ def test_a_tuned_product_computes_in_bfloat16(device):
     assert report.verdict == "pass", report
 
 
+TOTAL = """import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def add(x, y, n):
+    tl.atomic_add(y + tl.program_id(0) // n, tl.load(x + tl.program_id(0) % n))
+
+def total(x):
+    y = torch.zeros(1, device=x.device)
+    add[(len(x),)](x.contiguous(), y, len(x))
+    return y
+"""
+
+
+def test_atomics_on_a_cleared_output_are_guarded(device):
+    case = wb.case(lambda x: x.sum(0, keepdim=True), wb.tensor((9,), device=device))
+    assert wb.check(case, defined(TOTAL)["total"]).verdict == "pass"
+    report = wb.check(case, defined(TOTAL.replace("len(x),)", "len(x) + 1,)"))["total"])
+    assert report.verdict == "fail" and report.findings[0].kind == "out_of_bounds", report
+
+
 def test_it_can_be_checked_against_a_layer(needs):
     needs("triton")
     torch, launcher = pytest.importorskip("torch"), kernel("triton")

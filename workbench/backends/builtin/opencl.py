@@ -12,7 +12,8 @@ import numpy as np
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Launch, Run, dimensions
-from workbench.backends.devices.opencl_device import FIRST_LINE, OpenCLDevice, find_device
+from workbench.backends.devices.opencl_device import OpenCLDevice, find_device
+from workbench.backends.devices.opencl_text import FIRST_LINE
 from workbench.backends.process.worker import running
 from workbench.errors import Unsupported
 from workbench.tensors.buffer import Buffer

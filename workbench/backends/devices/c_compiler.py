@@ -26,8 +26,9 @@ __attribute__((visibility("default"))) __typeof__(&{0}) {1} = &{0};
 #endif
 """
 # What that function does not use is dropped, and so needs none of its engine's other files.
-_FLAGS = "-O2 -g -shared -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections"
+_FLAGS = "-O2 -shared -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections"
 _LINKING = "-Wl,--gc-sections,--no-undefined"
+_STRIPPING = ("-s", "-Wl,-s", "-gsplit-dwarf")  # they would take the parameters' types away
 _ONLY_C = ("-Werror=implicit-int", "-Werror=implicit-function-declaration")
 _CPP = re.compile(r"::|\b(?:template\s*<|namespace\s|constexpr\s|\w+_cast\s*<|class\s+\w+\s*[{:])")
 _CPP_LINES = re.compile(r'extern\s*"C"|#\s*include\s*<\w+>')
@@ -71,6 +72,8 @@ class Compiler:
             return Kernel(name, Library(None, source.file), parameters, saved([source.file]))
         if not re.fullmatch(r"[\w:<>,*\s-]+", name):
             raise Crashed(f"name={name!r} must be a function's, such as f, ns::f or f<float, 4>.")
+        if any(re.match(r"-fsanitize=.*(address|thread|leak)", each) for each in source.flags):
+            raise Unsupported("this sanitizer must start with the process. The guards need none")
         first, *others = _languages(source)
         try:
             return self._compiled(source, first)
@@ -93,13 +96,17 @@ class Compiler:
             text.write_text(source.numbered + _POINTER.format(name, ENTRY), "utf-8")
             files = saved([*c_text.included(source.text, source.flags), *source.flags])
             command += [*usual, *_ONLY_C * (language == "c"), "-MMD", "-MF", str(listing)]
-            command += ["-x", language, str(text), "-x", "none", *source.flags, "-lm"]
+            flags = [each for each in source.flags if each not in _STRIPPING]
+            command += ["-x", language, str(text), "-x", "none", *flags, "-g", "-lm"]
             done = run([*command, "-o", str(library)])
             if done.returncode:
-                raise Crashed(DID_NOT_BUILD, _log(done.stderr, source, folder))
+                raise Crashed(_cause(done.stderr, name), _log(done.stderr, source, folder))
             used = re.findall(r"(?:\\.|[^\s\\])+", listing.read_text("utf-8", "replace"))
             files |= saved(each.replace("\\ ", " ") for each in used if folder not in each)
-            parameters = dwarf.of_pointer(library, ENTRY, name)
+            if (parameters := dwarf.of_pointer(library, ENTRY, name)) is None:
+                raise Crashed(
+                    "flags= removes the debug information, which has the arguments' types."
+                )
             return Kernel(name, Library(library.read_bytes()), parameters, files)
 
 
@@ -123,6 +130,14 @@ def _languages(source: Source) -> list[str]:
         return ["c++"]
     is_cpp = source.file.endswith(("pp", ".cc", ".cxx")) or _CPP_LINES.search(source.text)
     return ["c++", "c"] if is_cpp or _CPP.search(c_text.code(source.text)) else ["c", "c++"]
+
+
+def _cause(log: str, name: str) -> str:
+    errors = [line for line in log.splitlines() if "error:" in line]
+    if errors and all(line.startswith("name=:") for line in errors):
+        return f"name={name!r} must be one function of the source, with any namespace and template arguments."
+    is_neon = any("arm_neon.h: No such" in line for line in errors)
+    return DID_NOT_BUILD + ' NEON needs target="aarch64".' * is_neon
 
 
 def _log(log: str, source: Source, folder: str) -> str:

@@ -4,7 +4,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from workbench.backends.devices.opencl_device import CHANNEL_TYPES, find_device, pyopencl
+from workbench.backends.devices.opencl_device import CHANNEL_TYPES, find_device
+from workbench.backends.devices.opencl_driver import pyopencl
 from workbench.errors import Unsupported, WorkbenchError, one_of, require
 from workbench.numerics.arrays import Array
 from workbench.tensors.ledger import allocated

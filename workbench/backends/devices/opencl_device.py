@@ -1,10 +1,5 @@
-"""OpenCL devices: finding one, building for it, and moving guarded buffers to it and back."""
+"""An OpenCL device: building for it, launching on it, and moving guarded buffers to it and back."""
 
-import atexit
-import os
-import re
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.base import Target
-from workbench.backends.devices import c_text, opencl_half
+from workbench.backends.devices import c_text
 from workbench.backends.devices.device import (
     DID_NOT_BUILD,
     Device,
@@ -25,26 +20,16 @@ from workbench.backends.devices.device import (
     check_count,
     saved,
 )
+from workbench.backends.devices.opencl_driver import HOW_TO_GET_ONE, all_devices, pyopencl
 from workbench.backends.devices.opencl_parameters import parameter
+from workbench.backends.devices.opencl_text import FIRST_LINE, buildable, renumbered
 from workbench.backends.devices.parameters import Local
 from workbench.backends.devices.pocl_header import with_short_header
 from workbench.backends.devices.work_sizes import misfit
 from workbench.errors import Crashed, Unsupported, memory_limit
-from workbench.interrupts import held
 from workbench.tensors.buffer import Buffer
 
-HOW_TO_GET_ONE = (
-    "Install your GPU's driver, or PoCL for the CPU: `conda install -c conda-forge pocl-cpu`,"
-    " or `pip install 'pyopencl[pocl]'` on Linux x86-64."
-)
-FIRST_LINE = '#line 1 "kernel.cl"\n'
-# NVIDIA gives three lines to each step of an expansion, and PoCL names a file that is gone.
-_INSIDE_OUR_MACROS = re.compile(
-    r"\n<kernel>:\d+:\d+: note: expanded from .*\n.*\n.*|\nnote: \(skipping .*| <Spelling=/[^>\n]*>"
-)
 _TRIAL = "__kernel void trial(__global int *y) { y[0] = 1; }"
-_HALF_TRIAL = "__kernel void trial(__global half *y) { half2 a = vload2(0, y); y[0] = a.x * a.y; }"
-_NO_ARGUMENTS = re.compile(r"(\b(?:__)?kernel\b[^;{]*?\bvoid\s+\w+\s*\(\s*)(?:void)?[ \t]*\)")
 CHANNEL_TYPES = {
     "float32": "FLOAT",
     "float16": "HALF_FLOAT",
@@ -55,56 +40,6 @@ CHANNEL_TYPES = {
     "uint8": "UNSIGNED_INT8",
 }
 _DRIVER = ", driver "  # in an opened device's name, which must find that device again
-
-
-@cache
-def pyopencl() -> Any:
-    # Otherwise PoCL compiles again for every work-group size.
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
-    # Its caches save us nothing, and fail where the home folder is read-only or damaged.
-    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
-    _give_pocl_a_cache()
-    try:
-        import pyopencl
-    except Exception as error:
-        raise Unsupported(f"pyopencl did not load ({error}). {HOW_TO_GET_ONE}") from error
-    return pyopencl
-
-
-def _give_pocl_a_cache() -> None:
-    """Without a folder to write to, it offers no device."""
-    caches = os.environ.get("XDG_CACHE_HOME") or Path(os.environ.get("HOME", "/tmp"), ".cache")
-    usual = Path(os.environ.get("POCL_CACHE_DIR") or Path(caches, "pocl", "kcache"))
-    try:
-        usual.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=usual, buffering=0) as file:
-            file.write(b"The disk may be full.")
-    except OSError:
-        with suppress(OSError):
-            folder = os.environ["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="workbench-pocl-")
-            atexit.register(shutil.rmtree, folder, ignore_errors=True)
-
-
-@cache
-@held()  # the driver's threads start here, and an interrupt must not kill the linker that they run
-def all_devices() -> dict[str, Any]:
-    """By name, GPUs first. Oclgrind is a simulator, so it comes last."""
-    cl, found = pyopencl(), []
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        return {}
-    for platform in platforms:
-        try:
-            found += platform.get_devices()
-        except cl.Error:  # a driver whose hardware is absent
-            continue
-    found.sort(key=lambda d: ("Oclgrind" in d.name, not d.type & cl.device_type.GPU))
-    named: dict[str, Any] = {}
-    for device in found:
-        name = f"{device.name.strip()} ({device.platform.name.strip()})"
-        named[f"{name} #{len(named)}" if name in named else name] = device
-    return named
 
 
 @cache
@@ -132,17 +67,6 @@ def _opened(name: str) -> "OpenCLDevice":
             f" {HOW_TO_GET_ONE} It said: {reason}"
         ) from None
     return device
-
-
-def _renumbered(log: str, source: str) -> str:
-    """In terms of the user's text alone. NVIDIA ignores #line, and counts from the program's top."""
-    before = source.partition(FIRST_LINE)[0].count("\n") + 1
-
-    def place(match: re.Match[str]) -> str:
-        line = int(match[1]) - before
-        return f"kernel.cl:{line}:" if line > 0 else match[0]
-
-    return _INSIDE_OUR_MACROS.sub("", re.sub(r"<kernel>:(\d+):", place, log))
 
 
 def chosen(kernels: Mapping[str, Any], entry: str | None) -> Any:
@@ -189,7 +113,7 @@ class OpenCLDevice(Device):
                 program.build(["-w", *options])  # PoCL prints its warnings
             except cl.Error as error:
                 log = program.get_build_info(self.device, cl.program_build_info.LOG).strip()
-                log = _renumbered(log, source) or str(error)
+                log = renumbered(log, source) or str(error)
                 raise Crashed(DID_NOT_BUILD, log) from None
         return {kernel.function_name: kernel for kernel in program.all_kernels()}
 
@@ -197,48 +121,18 @@ class OpenCLDevice(Device):
         flags = ("-cl-kernel-arg-info", *source.flags)
         files = saved(c_text.included(source.text, source.flags))
         headers = [Path(each).read_text("utf-8", "replace") for each in files]
+        words = " ".join([source.text, *flags, *headers])
         # The drivers' caches, and ours, must see that an included file has changed.
         stamp = f"// {sum(files.values())}\n" if files else ""
-        text = self._buildable(stamp + FIRST_LINE + source.text, source.entry, flags, headers)
+        text = stamp + FIRST_LINE + source.text
+        text = buildable(text, source.entry, flags, words, self.device, self.program)
         kernel = chosen(self.program(text, flags), source.entry)
 
         def ask(probe: str) -> list[int]:
             return self.answers(self.program(probe, flags)["probe_of_type"], 3)
 
-        parameters = [parameter(pyopencl(), kernel, i, text, ask) for i in range(kernel.num_args)]
+        parameters = [parameter(kernel, i, text, words, ask) for i in range(kernel.num_args)]
         return Kernel(kernel.function_name, kernel, parameters, files)
-
-    def _buildable(
-        self, text: str, entry: str | None, flags: tuple[str, ...], headers: list[str]
-    ) -> str:
-        """The text as it is; or else with what this device needs to build it."""
-
-        def is_another_kernel(each: c_text.Definition) -> bool:
-            return each.name != entry and bool(re.search(r"\b(__)?kernel\b", each.head))
-
-        def crash(form: str, options: tuple[str, ...] = flags) -> Crashed | None:
-            try:
-                self.program(form, options)
-            except Crashed as error:
-                return error
-            return None
-
-        if not crash(text):
-            return text
-        # With our first flag, NVIDIA cannot build a kernel of no arguments. So each is given one.
-        text, words = _NO_ARGUMENTS.sub(r"\1int unused)", text), " ".join([text, *flags, *headers])
-        forms = [text]
-        if "half" in words and "cl_khr_fp16" not in self.device.extensions:
-            forms += [c_text.without(text, is_another_kernel)] if entry else []
-            if not crash(opencl_half.prelude(_HALF_TRIAL) + _HALF_TRIAL, ()):
-                forms = [opencl_half.prelude(words) + each for each in forms]
-            elif (failure := crash(forms[-1])) and "half" in failure.log:
-                raise Unsupported(f"{self.name} has no half, and its compiler cannot emulate it")
-        for form in forms:
-            if not (failure := crash(form)):
-                return form
-        assert failure is not None
-        raise failure
 
     def allocate(self, buffer: Buffer, cleanup: ExitStack) -> Memory:
         cl = pyopencl()

@@ -15,6 +15,12 @@ _FUNCTIONS = {  # by their number of arguments
     2: "atan2 copysign fdim fmax fmin fmod hypot max min pow powr remainder step",
     3: "clamp fma mad mix smoothstep",
 }
+_LEFT_OUT = re.compile(  # the rest of what the extension has
+    r"'(?:_cl_)?(a(?:cos|sin|tan2?)pi|tanpi|bitselect|cross|degrees|distance|fract|frexp|i?logb|ldexp"
+    r"|is(?:equal|notequal|greater\w*|less\w*|normal|ordered|unordered)|length|lgamma_r|m(?:ax|in)mag"
+    r"|modf|nan|nextafter|normalize|pown|radians|remquo|rootn|shuffle2?|sincos|async_work_group\w+"
+    r"|prefetch|(?:sub|work)_group_\w+|convert_\w+_rt[pn]|convert_half\d*_rtz)'"
+)
 _WITH_SCALARS = ("fmax", "fmin", "max", "min", "clamp")  # after a vector
 _OTHERS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "float")
 _OURS = "static inline __attribute__((overloadable))"
@@ -42,6 +48,13 @@ def prelude(text: str) -> str:
             if pastes or name in words
         ]
     return "\n".join([_ON, *lines, ""])
+
+
+def left_out(log: str) -> list[str]:
+    """The functions of `half` that are not emulated, if a build failed only for want of those."""
+    errors = [line for line in log.splitlines() if re.search(r"\berror:", line)]
+    found = [match[1] for line in errors if (match := _LEFT_OUT.search(line))]
+    return sorted(set(found)) if len(found) == len(errors) else []
 
 
 def _functions(n: str) -> Iterator[tuple[str, str, str, str]]:

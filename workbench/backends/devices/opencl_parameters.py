@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.devices.opencl_driver import pyopencl
 from workbench.backends.devices.parameters import Parameter
 from workbench.errors import Crashed
 
@@ -25,7 +26,9 @@ __kernel void probe_of_type(__global int *traits) {{
 Ask = Callable[[str], list[int]]  # runs `probe_of_type` from a program
 
 
-def parameter(cl: Any, kernel: Any, index: int, source: str, ask: Ask) -> Parameter:
+def parameter(kernel: Any, index: int, source: str, words: str, ask: Ask) -> Parameter:
+    """`words` has the program's flags and headers too."""
+    cl = pyopencl()
     name, declared, space = (
         kernel.get_arg_info(index, getattr(cl.kernel_arg_info, each))
         for each in ("NAME", "TYPE_NAME", "ADDRESS_QUALIFIER")
@@ -37,6 +40,8 @@ def parameter(cl: Any, kernel: Any, index: int, source: str, ask: Ask) -> Parame
     if kind := re.fullmatch(r"(image)\dd\w*_t|(sampler)_t", declared):
         if kind[1] and declared != "image2d_t":
             raise Parameter(text, "image").refusal("k.image makes only an image2d_t")
+        if kind[1] and not re.search(r"(read|write)_image(u?i\b|\s*##)", words):
+            return Parameter(f"{text} of floats", "image", np.dtype("float32"))
         return Parameter(text, kind[1] or kind[2])
     numbers = _resolved(declared.rstrip("* "), source, ask)
     return Parameter(text, "pointer" if declared.endswith("*") else "value", *numbers)

@@ -73,9 +73,13 @@ class Parameter:
     def _check_buffer(self, buffer: Buffer) -> None:
         if self.kind not in ("pointer", "image"):
             raise self.refusal(f"args gives a buffer, {buffer.name}")
+        given = np.dtype(buffer.layout.dtype)
+        if self.kind == "image":  # a device converts only these two to the floats that it reads
+            if self.dtype is not None and given.name not in ("float32", "float16"):
+                raise Unsupported(f"{self.text}, but {buffer.name} is {given}")
+            return
         if self.dtype is None or buffer.role == "scratch":
             return
-        given = np.dtype(buffer.layout.dtype)
         # A kernel that declares floats of one size was not written for the other.
         is_other = is_float_type(self.dtype) and self.dtype != given
         is_written = buffer.role in ("output", "in place")

@@ -17,7 +17,7 @@ _BOOL, _INT, _FLOAT, _VECTOR, _MATRIX = range(20, 25)
 _ARRAY, _RUNTIME_ARRAY, _STRUCT, _POINTER = 28, 29, 30, 32
 _CONSTANT, _COMPOSITE, _SPEC_COMPOSITE, _SPEC_CONSTANTS = 43, 44, 51, (48, 49, 50)
 _FUNCTION, _VARIABLE, _ACCESS_CHAIN, _ARRAY_LENGTH = 54, 59, 65, 68
-_DECORATE, _MEMBER_DECORATE, _ADD = 71, 72, 128
+_DECORATE, _MEMBER_DECORATE, _ADD, _SUBTRACT = 71, 72, 128, 130
 _SPEC_ID, _BUFFER_BLOCK, _STRIDE, _BUILT_IN, _BINDING, _SET, _OFFSET = 1, 3, 6, 11, 33, 34, 35
 _UNIFORM, _PUSH_CONSTANT, _STORAGE = 2, 9, 12
 _LOCAL_SIZE, _WORKGROUP_SIZE = 17, 25
@@ -30,14 +30,15 @@ class Binding:
     place: tuple[int, int]  # its set and its number
     parameter: Parameter
     is_uniform: bool
-    is_exact: bool  # the shader asks for its length, so it is bound without the guard after it
     lead: int  # the bytes of guard that are bound before it
+    trail: int  # and after it
 
 
 class Module:
     """`code` has every index into a buffer moved up by that binding's `lead`.
 
     Otherwise an index of -1 would wrap around, and a device would drop the access without a trace.
+    The guards are taken off each length() again.
     """
 
     def __init__(self, code: bytes, guard: int) -> None:
@@ -54,6 +55,7 @@ class Module:
         self._values = {x[1]: x[2:] for x in self._all(_CONSTANT, *_SPEC_CONSTANTS)}
         self.capabilities = {x[0] for x in self._all(_CAPABILITY)}
         self._shifts: dict[int, int] = {}  # in elements, by variable
+        self._excess: dict[int, int] = {}  # of its length
         self.bindings = list(self._bindings(guard))
         self.pushed = [  # each with the offsets of its numbers
             member
@@ -88,46 +90,60 @@ class Module:
             for number in self._marks.get((result, _BINDING), ()):
                 place = self._marks.get((result, _SET), [0])[0], number
                 aliases[place].append((result, self._types[pointer][3], space))
-        measured = {x[2] for x in self._all(_ARRAY_LENGTH)}
         for place, variables in sorted(aliases.items()):
             variable, block, space = variables[0]
             if self._types[block][0] != _STRUCT:
                 raise Unsupported(f"binding {place[1]} is an image or an array, and not one buffer")
             is_uniform = space == _UNIFORM and (block, _BUFFER_BLOCK) not in self._marks
-            is_exact = is_uniform or any(each[0] in measured for each in variables)
-            strides = {each: self._stride(each, kind) for each, kind, _ in variables}
-            unit = math.lcm(_ALIGNMENT, *strides.values())
-            lead = 0 if is_exact or not unit else guard // unit * unit
+            strides = {each: self._stride(kind) for each, kind, _ in variables}
+            unit = math.lcm(*filter(None, strides.values()))
+            trail = 0 if is_uniform else guard // unit * unit
+            unit = math.lcm(_ALIGNMENT, unit)
+            lead = guard // unit * unit * all(self._can_shift(*each[:2]) for each in variables)
             self._shifts |= {each: lead // stride for each, stride in strides.items() if lead}
+            self._excess |= {each: (lead + trail) // n for each, n in strides.items() if n}
             is_plain = len(variables) == 1 and len(self._types[block]) == 3
             dtype, lanes = self._numbers(self._types[block][2]) if is_plain else (None, 1)
             name = self._names.get(variable) or self._names.get((block, 0))
             text = f"binding {place[1]}, {name}, holds {dtype or 'a struct'}"
             parameter = Parameter(text, "pointer", dtype, lanes)
-            yield Binding(place, parameter, is_uniform, is_exact, lead)
+            yield Binding(place, parameter, is_uniform, lead, trail)
 
-    def _stride(self, variable: int, block: int) -> int:
-        """0 unless it is one array, which is only ever indexed by 32-bit integers."""
-        members = self._types[block][2:]
-        if len(members) > 1 or self._types[members[0]][0] != _RUNTIME_ARRAY:
-            return 0
+    def _stride(self, block: int) -> int:
+        """Of the array of no fixed length with which it ends; or 0."""
+        last = self._types[block][-1]
+        return self._marks[last, _STRIDE][0] if self._types[last][0] == _RUNTIME_ARRAY else 0
+
+    def _can_shift(self, variable: int, block: int) -> bool:
+        """It is one such array, which is only ever indexed by 32-bit integers."""
+        if len(self._types[block]) > 3 or not self._stride(block):
+            return False
         odd = {x[0] for x in self._all(_INT) if x[1] != 32}
         suspects = {x[2] for x in self._lines if len(x) > 2 and x[1] in odd}
         chains = (x for x in self._all(_ACCESS_CHAIN) if x[2] == variable)
-        is_plain = all(len(x) > 4 and x[4] not in suspects for x in chains)
-        return self._marks[members[0], _STRIDE][0] * is_plain
+        return all(len(x) > 4 and x[4] not in suspects for x in chains)
 
     def _shifted(self) -> bytes:
-        header, lines, constants = list(self._header), [], []
+        header, lines, constants = list(self._header), list[list[int]](), list[list[int]]()
         integer = next((x[0] for x in self._all(_INT) if x[1] == 32), 0)
+
+        def new_id() -> int:
+            header[_BOUND] += 1
+            return header[_BOUND] - 1
+
+        def constant(value: int) -> int:
+            constants.append([_CONSTANT, integer, new_id(), value])
+            return constants[-1][2]
+
         for line in self._lines:
             if line[0] == _ACCESS_CHAIN and line[3] in self._shifts:
-                shift, index = header[_BOUND], header[_BOUND] + 1
-                header[_BOUND] += 2
-                constants.append([_CONSTANT, integer, shift, self._shifts[line[3]]])
-                lines.append([_ADD, integer, index, line[5], shift])
-                line = [*line[:5], index, *line[6:]]
-            lines.append(line)
+                shift = [_ADD, integer, index := new_id(), line[5], constant(self._shifts[line[3]])]
+                lines += [shift, [*line[:5], index, *line[6:]]]
+            elif line[0] == _ARRAY_LENGTH:
+                lines.append([*line[:2], whole := new_id(), *line[3:]])
+                lines.append([_SUBTRACT, *line[1:3], whole, constant(self._excess[line[3]])])
+            else:
+                lines.append(line)
         first = next(i for i, line in enumerate(lines) if line[0] == _FUNCTION)
         lines[first:first] = constants
         words = (word for code, *rest in lines for word in (code | len(rest) + 1 << 16, *rest))

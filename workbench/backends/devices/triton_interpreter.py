@@ -23,8 +23,11 @@ from workbench.errors import Unsupported
 from workbench.user_code import is_ours
 
 _ARITHMETIC = ("binary_op", "ternary_op", "unary_op", "create_fma", "create_dot")
-# For each kind of access: where its mask is among the arguments, after the pointers.
-_ACCESSES = {"create_masked_load": (0, "reads"), "create_masked_store": (1, "writes")}
+_ACCESSES = {  # where the pointers and the mask are among the arguments of each
+    "create_masked_load": (0, 1, "reads"),
+    "create_masked_store": (0, 2, "writes"),
+    "create_atomic_rmw": (1, 3, "updates"),
+}
 _LEAST_ADDRESS = 1 << 32
 
 
@@ -99,11 +102,10 @@ def _holds_addresses(tensor: Any) -> bool:
     return bool(is_wide and tensor.numpy().min() >= _LEAST_ADDRESS)
 
 
-def _checked(
-    access: Any, kind: str, given: dict[str, Any], damage: list[str], pointers: Any, *rest: Any
-) -> Any:
-    place, verb = _ACCESSES[kind]
-    mask, size = rest[place], max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+def _checked(access: Any, kind: str, given: dict[str, Any], damage: list[str], *args: Any) -> Any:
+    at, place, verb = _ACCESSES[kind]
+    pointers, mask = args[at], args[place]
+    size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
     addresses = pointers.data.astype(np.int64)
     ranges = {
         n: (x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()) for n, x in given.items()
@@ -121,8 +123,8 @@ def _checked(
                 f" {nbytes // size} elements. Check its mask."
             )
         inside = interpreter.TensorHandle(mask.data.astype(bool) & ~is_outside, mask.dtype)
-        rest = (*rest[:place], inside, *rest[place + 1 :])
-    return access(pointers, *rest)
+        args = (*args[:place], inside, *args[place + 1 :])
+    return access(*args)
 
 
 def _line() -> str:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar
 
 from workbench.backends.base import Backend
-from workbench.backends.devices import c_text
+from workbench.backends.devices import c_text, dwarf
 from workbench.backends.devices.aarch64 import aarch64
 from workbench.backends.devices.c_compiler import is_library
 from workbench.backends.devices.device import Device
@@ -15,6 +16,7 @@ from workbench.backends.devices.processor import processor
 from workbench.backends.user.call import Call
 from workbench.backends.user.source_kernel import SourceKernel
 from workbench.errors import one_of, require
+from workbench.tensors.placement import Placement
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,6 +40,17 @@ class CKernel(SourceKernel):
 
     def found(self) -> Device:
         return aarch64() if self.given["target"] else processor()
+
+    def advice(self, placement: Placement, passes: Callable[..., bool]) -> tuple[str, ...]:
+        name = self.given["name"]
+        is_untyped = (
+            is_library(self.file) and dwarf.of_function(Path(self.file), name, None) is None
+        )
+        note = (
+            f"The library does not say what {name} takes, so a Python int went as a 64-bit integer"
+            " and a float as a float. Build it with -g, or pass numpy's numbers."
+        )
+        return (*super().advice(placement, passes), *[note] * is_untyped)
 
 
 def c_kernel(

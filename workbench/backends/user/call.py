@@ -1,18 +1,14 @@
-"""What users' kernels share in every language: how their launches and arguments are made."""
+"""The record `k`, from which a user describes a kernel's launches and arguments in any language."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.resources import files
-from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
 
 from workbench.backends.base import Job, Ran, Result
-from workbench.backends.builtin.planning import launch_functions, plan
-from workbench.backends.builtin.run import Launch, Run, dimensions, scalar_record
+from workbench.backends.builtin.run import Run, dimensions
 from workbench.backends.devices.parameters import Local
 from workbench.errors import Crashed, Unsupported, require, whole_number
 from workbench.numerics.arrays import Array
@@ -38,6 +34,9 @@ class Tensor:
         self.numel = math.prod(self.shape)
         self.more: list[Buffer] = []  # the other parts of a format that has several
         self.byte_strides = tuple(step * buffer.data.itemsize for step in self.stride())
+
+    def __repr__(self) -> str:
+        return f"<{self.buffer.name}>"
 
     def stride(self, axis: int | None = None) -> Any:
         """In elements, outermost first. A step along a packed axis is one block."""
@@ -65,12 +64,10 @@ class Call:
         tensors = {buffer: Tensor(buffer) for buffer in (*run.inputs, *run.outputs)}
         self.inputs = [tensors[buffer] for buffer in run.inputs]
         self.outputs = [tensors[buffer] for buffer in run.outputs]
-        for tensor, parts in zip(self.inputs, _coded_inputs(run), strict=False):
+        for tensor, parts in zip(self.inputs, coded_inputs(run), strict=False):
             if parts:
-                name, tensor.byte_strides = (
-                    tensor.buffer.name,
-                    np.ascontiguousarray(parts[0]).strides,
-                )
+                name = tensor.buffer.name
+                tensor.byte_strides = np.ascontiguousarray(parts[0]).strides
                 tensor.buffer, *tensor.more = (
                     run.constant(name, x.ravel(), dtype=x.dtype.name) for x in parts
                 )
@@ -99,8 +96,20 @@ class Call:
     def y(self) -> Tensor:
         return self.outputs[0]
 
-    def scratch(self, count: int, dtype: str = "float32") -> Tensor:
-        return Tensor(self._run.scratch((count,), dtype))
+    def scratch(self, like: int | Tensor, dtype: str | None = None) -> Tensor:
+        """So many elements, of float32 by default; or a tensor with the layout of another."""
+        if isinstance(like, Tensor):
+            layout = replace(like.buffer.layout, dtype=dtype or like.dtype)
+        else:
+            layout = Layout((whole_number("count", like, 1),), dtype or "float32")
+        return Tensor(self._run.allocate("scratch memory", "scratch", layout))
+
+    def zeroed(self, tensor: Tensor) -> Tensor:
+        """For a kernel that adds to an output, or to scratch memory, which its host has cleared."""
+        if not (isinstance(tensor, Tensor) and tensor.buffer.role in ("output", "scratch")):
+            raise Crashed(f"k.zeroed takes an output or k.scratch(...), not {tensor!r:.60}.")
+        tensor.buffer.data[...] = 0
+        return tensor
 
     def as_bytes(self, output: Tensor) -> list[Tensor]:
         """For a quantiser: buffers for the parts of the reference's format, in the output's place."""
@@ -126,6 +135,8 @@ class Call:
             raise Crashed(f"{old.name} can have one offset, and of whole elements: not {nbytes}.")
         values = None if old.role in ("output", "scratch") else old.read()
         new = Buffer(old.name, old.role, old.layout, run.job.fill, run.fenced, values, lead)
+        if values is None:  # it may have been zeroed
+            new.data[...] = old.data
         for buffers in (run.buffers, run.inputs, run.outputs):
             buffers[:] = [new if each is old else each for each in buffers]
         tensor.buffer = new
@@ -213,7 +224,7 @@ def _texels(tensor: Tensor) -> Array:
     return packs.reshape(tensor.blocks, _TEXEL, -1, tensor.w).transpose(2, 0, 3, 1)
 
 
-def _coded_inputs(run: Run) -> list[tuple[Array, ...]]:
+def coded_inputs(run: Run) -> list[tuple[Array, ...]]:
     """For each input of a scaled format or a small float, the bytes of its parts."""
     specs = run.case.specs if isinstance(run.case, FunctionCase) else ()
     return [spec.lent(x) for spec, x in zip(specs, run.case.inputs, strict=False)]
@@ -251,68 +262,9 @@ def _plain(job: Job, case: FunctionCase, views: bool) -> Job:
     return replace(job, placement=replace(placement, inputs=inputs, outputs=outputs))
 
 
-def built_in_launches(job: Job, name: str, weights: Any) -> tuple[Run, Call, str]:
-    """The layer's own launches, and which built-in kernel the user's one stands in for."""
-    run = Run(job)
-    call = Call(run, weights)
-    if job.case.layer in launch_functions() and not job.case.record.is_users:
-        plan(run)
-        used = [launch.kernel for launch in run.launches]
-        if name in _built_in_names() and name not in used:
-            raise Unsupported(f"this case runs the kernel {used[-1]}, not {name}")
-        replaced = name if name in used else used[-1]
-    else:
-        _launch_custom(run)
-        replaced = "custom"
-    changed = {key: call.uploaded(np.asarray(array)) for key, array in call.changed.items()}
-
-    def with_weights(launch: Launch) -> Launch:
-        buffers = {key: changed.get(buffer.name, buffer) for key, buffer in launch.buffers.items()}
-        return replace(launch, buffers=buffers) if launch.kernel == replaced else launch
-
-    run.launches = list(map(with_weights, run.launches))
-    return run, call, replaced
-
-
-def _launch_custom(run: Run) -> None:
-    """An operator of the user's own gets x, x1, ..., its weights by name, y, y1, ... and its numbers."""
-
-    def numbered(letter: str, buffers: list[Buffer]) -> dict[str, Buffer]:
-        return {f"{letter}{i or ''}": buffer for i, buffer in enumerate(buffers)}
-
-    if any(_coded_inputs(run)):
-        raise Crashed("A tensor of this format goes as bytes: describe the call with args=.")
-    scalars = {name: value for name, value in run.p.items() if isinstance(value, Real)}
-    inputs, outputs, layout = numbered("x", run.inputs), numbered("y", run.outputs), run.y.layout
-    unusable = [name for name in run.case.weights if name in {"p", *inputs, *outputs}]
-    unusable += [n for n in (*scalars, *run.case.weights) if not (n.isidentifier() and n.isascii())]
-    if unusable:
-        raise Crashed(
-            f"{unusable[0]!r} cannot be a name in this kernel. Rename it, or describe the call with args=."
-        )
-    weights = {
-        name: run.constant(name, array, layout.pack) for name, array in run.case.weights.items()
-    }
-    run.launch(
-        "custom",
-        inputs | weights | outputs,
-        work=(layout.size, layout.blocks),
-        pack=layout.pack,
-        integer=not run.case.dtype.startswith("float"),
-    )
-    # Not as keywords, where a parameter called `pack` or `operation` would be the launch's own.
-    run.launches[-1] = replace(run.launches[-1], scalars=scalar_record(scalars))
-
-
 def check_functions(**settings: Any) -> None:
     for name, value in settings.items():
         require(
             value is None or callable(value),
             f"{name}={value!r} must be a function of the call's record.",
         )
-
-
-@cache
-def _built_in_names() -> set[str]:
-    folder = files("workbench.kernels") / "opencl"
-    return {file.name.removesuffix(".cl") for file in folder.iterdir() if file.is_file()}

@@ -15,9 +15,6 @@ from workbench.backends.devices.work_sizes import as_sizes
 from workbench.backends.user.call import Call
 from workbench.backends.user.source_kernel import SourceKernel
 from workbench.errors import Crashed
-from workbench.tensors.placement import Placement
-
-_MESA_ITERATIONS = 65_535
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,11 +58,6 @@ class GLSLKernel(SourceKernel):
             ("local_size", local),
             ("preamble", preamble),
         )
-
-    def advice(self, placement: Placement, passes: Callable[..., bool]) -> tuple[str, ...]:
-        is_long = any(np.prod(layout.shape) > _MESA_ITERATIONS for layout in placement.inputs)
-        note = f"Mesa's software driver ends all loops after {_MESA_ITERATIONS:,} iterations."
-        return (*super().advice(placement, passes), *[note] * is_long)
 
 
 def glsl_kernel(

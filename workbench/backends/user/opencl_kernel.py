@@ -11,8 +11,9 @@ from workbench.backends.builtin.opencl import OpenCL, launch_arguments, program
 from workbench.backends.devices.opencl_device import OpenCLDevice, chosen, find_device
 from workbench.backends.devices.work_sizes import as_sizes
 from workbench.backends.process.worker import running
-from workbench.backends.user.call import Call, built_in_launches
+from workbench.backends.user.call import Call
 from workbench.backends.user.source_kernel import SourceKernel
+from workbench.backends.user.stand_in import built_in_launches
 from workbench.options import PACKS
 from workbench.tensors.placement import Placement
 
@@ -88,6 +89,7 @@ def opencl_kernel(
     local_size: Any = None,
     build_options: Any = (),
     *,
+    include: Any = (),
     padding: str = "any",
     gaps: bool = True,
 ) -> Backend:

@@ -67,8 +67,7 @@ class SourceKernel(Backend):
         )
         one_of("padding", given["padding"], ("any", "zero"))
         one_of("gaps", given["gaps"], (True, False))
-        if "include" in given:
-            given["include"] = _folders(given["include"])
+        given["include"] = _folders(given["include"])
         kernel = cls(name="", code=code, given=given)
         names = list(dict.fromkeys(cls.names(kernel.text)))
         require(
@@ -167,7 +166,7 @@ class SourceKernel(Backend):
         if not all(isinstance(each, str | os.PathLike) for each in flags):
             raise Crashed(f"{self.flags_setting}={given!r} must be a string, or a list of them.")
         own = [] if isinstance(self.code, str) else [str(self.code.parent)]
-        folders = map(self.include_flag, (*own, *self.given.get("include", ())))
+        folders = map(self.include_flag, (*own, *self.given["include"]))
         return (*folders, *map(os.fspath, flags))
 
     def _source(self, name: str | None, flags: tuple[str, ...], settings: Any) -> Source:

@@ -19,6 +19,7 @@ from workbench.testcases.signatures import uses
 from workbench.testcases.spec import Spec, is_torch
 
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty")
+_FILLED = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full")  # for atomics
 _SLOWDOWN = 10  # of the time limit, for each interpreted launch
 
 
@@ -123,7 +124,7 @@ def _lending(watched: Watched, pattern: int) -> Any:
         ) -> Any:
             made = func(*args, **(kwargs or {}))
             name = getattr(func, "__name__", "")
-            is_new = name in _EMPTY and made.numel() and made.device.type != "meta"
+            is_new = name in _EMPTY + _FILLED and made.numel() and made.device.type != "meta"
             if not is_new or type_name(made.dtype) not in (*FORMATS, "int32", "int64"):
                 return made
             spec = Spec(
@@ -136,6 +137,8 @@ def _lending(watched: Watched, pattern: int) -> Any:
                 name=f"torch.{name}",
             )
             watched.loans.append(Loan(spec, None, pattern, "torch"))
+            if name in _FILLED:
+                watched.loans[-1].tensor.detach().copy_(made.detach())
             return watched.loans[-1].tensor
 
     return Lending()
