@@ -209,8 +209,7 @@ def cuda_pooling(source, name, reduce):
         flags="-DENABLE_CUDA_BF16 -include=cuda_bf16.h",
         include=checkout("MNN") / "source/backend/cuda/execution/bf16",
     )
-    case = wb.case(reference, wb.tensor((2, 6, 10, 8), "bfloat16"))
-    return [wb.check(case, kernel, precision=wb.Precision(accumulator="bfloat16"))]  # as it sums
+    return wb.sweep(wb.case(reference, wb.tensor((2, 6, 10, 8), "bfloat16")), kernel)
 
 
 @dataclass(frozen=True)

@@ -159,3 +159,19 @@ def test_half_arithmetic_has_the_bits_of_a_real_processor(needs, opencl):
         (got,) = wb.run(case, wb.backend(other, device=opencl.device), precision="fp16a")
         assert got.tobytes() == wanted.tobytes()
     assert wb.check(case, real, precision="fp16a").verdict == "pass"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("op_type", "name"), [(0, "vaddq_f16"), (2, "vmulq_f16"), (3, "vdivq_f16")]
+)
+def test_built_in_fp16a_agrees_with_neon_on_every_half(needs, opencl, op_type, name):
+    needs("neon")
+    every = np.arange(1 << 16, dtype="u2").view("f2")
+    a = np.where(np.isnan(every), 1, every).astype("f4")
+    case = wb.case("BinaryOp", a, np.random.default_rng(0).permutation(a), op_type=op_type)
+    source = HALVES.replace("vaddq_f16(vmulq_f16(u, v), u)", f"{name}(u, v)")
+    real = wb.c_kernel(source, args=lambda k: [*k.inputs, k.y, k.y.numel], target="aarch64")
+    (wanted,) = wb.run(case, real, precision="fp16a")
+    for ours in (opencl, "numba"):
+        np.testing.assert_array_equal(wb.run(case, ours, precision="fp16a")[0], wanted)

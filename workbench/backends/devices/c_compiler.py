@@ -70,8 +70,6 @@ class Compiler:
         if is_library(source.file):
             parameters = dwarf.of_function(Path(source.file), name, self.machine)
             return Kernel(name, Library(None, source.file), parameters, saved([source.file]))
-        if not re.fullmatch(r"[\w:<>,*\s-]+", name):
-            raise Crashed(f"name={name!r} must be a function's, such as f, ns::f or f<float, 4>.")
         if any(re.match(r"-fsanitize=.*(address|thread|leak)", each) for each in source.flags):
             raise Unsupported("this sanitizer must start with the process. The guards need none")
         first, *others = _languages(source)
@@ -86,7 +84,7 @@ class Compiler:
             raise crash from None
 
     def _compiled(self, source: Source, language: str) -> Kernel:
-        name, command = str(source.entry), self.command(language)
+        name, command = source.function, self.command(language)
         is_chosen = any(each.startswith(("-march=", "-mcpu=")) for each in source.flags)
         usual = [*_FLAGS.split(), _LINKING, *[self.architecture] * (not is_chosen)]
         with tempfile.TemporaryDirectory(prefix="workbench-") as folder:

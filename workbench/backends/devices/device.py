@@ -1,6 +1,7 @@
 """What a device offers: it allocates, builds, launches and reads. The rest is written once, here."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -25,6 +26,13 @@ class Source:
     entry: str | None  # None for its only kernel
     flags: tuple[str, ...] = ()
     settings: tuple[tuple[str, Any], ...] = ()  # a language's own, which the build needs
+
+    @property
+    def function(self) -> str:
+        """The entry, for a compiler of C++ that is to take its address."""
+        if not re.fullmatch(r"[\w:<>,*\s-]+", name := str(self.entry)):
+            raise Crashed(f"name={name!r} must be a function's, such as f, ns::f or f<float, 4>.")
+        return name
 
     @property
     def numbered(self) -> str:

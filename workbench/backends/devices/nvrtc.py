@@ -89,8 +89,6 @@ def _folders() -> list[str]:
 
 def compiled(source: Source, architecture: str) -> Kernel:
     """A file with host code builds too: that is left out, and so are the headers that only it needs."""
-    if not re.fullmatch(r"[\w:<>,*\s-]+", str(source.entry)):
-        raise Crashed(f"name={source.entry!r} must be a kernel's, such as f, ns::f or f<float, 4>.")
     files = saved(c_text.included(source.text, source.flags))
     own = c_text.without(source.text, _is_the_hosts)
     texts = "".join([source.text, *(Path(x).read_text("utf-8", "replace") for x in files)])
@@ -121,7 +119,7 @@ def _is_the_hosts(function: c_text.Definition) -> bool:
 
 
 def _compiled(source: Source, architecture: str, headers: list[str]) -> Kernel:
-    nvrtc, name = _nvrtc(), str(source.entry)
+    nvrtc, name = _nvrtc(), source.function
     flags = [*source.flags, *_folders(), "-lineinfo", "-default-device"]
     if not any(each.startswith(("-arch", "--gpu-architecture")) for each in flags):
         flags.append(f"-arch={architecture}")
