@@ -175,3 +175,22 @@ def test_built_in_fp16a_agrees_with_neon_on_every_half(needs, opencl, op_type, n
     (wanted,) = wb.run(case, real, precision="fp16a")
     for ours in (opencl, "numba"):
         np.testing.assert_array_equal(wb.run(case, ours, precision="fp16a")[0], wanted)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("language", ["c", "glsl", "opencl"])
+def test_a_slow_build_does_not_count_against_the_timeout(language, needs, request):
+    """Software drivers compile at the first launch. No cache of theirs has seen these numbers."""
+    numbers = np.random.default_rng().random(250 if language == "glsl" else 1000)
+    steps = (f"v = sin(v * {a:f}f) + x[{i} % n];" for i, a in enumerate(numbers))
+    body = f"{{ float v = x[0]; if (n < 0) {{ {''.join(steps)} }} y[0] = 3 * v; }}"
+    heads = {
+        "c": "#include <math.h>\nvoid f(const float *x, float *y, int n)",
+        "opencl": "kernel void f(global const float *x, global float *y, int n)",
+        "glsl": """layout(binding = 0) buffer X { float x[]; }; layout(binding = 1) buffer Y { float y[]; };
+        layout(push_constant) uniform P { int n; }; void main()""",
+    }
+    (request.getfixturevalue if language == "opencl" else needs)(language)
+    slow = getattr(wb, f"{language}_kernel")(heads[language] + body, args=lambda k: [k.x, k.y, 1])
+    report = wb.check(wb.case(lambda x: 3 * x, (1,)), wb.backend(slow, timeout=0.3))
+    assert report.verdict == "pass", report

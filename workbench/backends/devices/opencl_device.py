@@ -1,5 +1,6 @@
 """An OpenCL device: building for it, launching on it, and moving guarded buffers to it and back."""
 
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +27,7 @@ from workbench.backends.devices.opencl_text import FIRST_LINE, buildable, renumb
 from workbench.backends.devices.parameters import Local
 from workbench.backends.devices.pocl_header import with_short_header
 from workbench.backends.devices.work_sizes import misfit
+from workbench.backends.process.worker import in_worker, uncounted
 from workbench.errors import Crashed, Unsupported, memory_limit
 from workbench.tensors.buffer import Buffer
 
@@ -99,6 +101,8 @@ class OpenCLDevice(Device):
         # The kernels that are tuned for a GPU need work-groups of 256.
         is_gpu = not self.shares_memory and device.max_work_group_size >= 256
         self.target: Target = "opencl-gpu" if is_gpu else "opencl-cpu"
+        self._is_pocl = self.shares_memory and "PoCL" in device.platform.version
+        self._started: set[int] = set()
         self.program = lru_cache(maxsize=1024)(self._program)
 
     def _program(self, source: str, options: Sequence[str] = ()) -> dict[str, Any]:
@@ -218,7 +222,17 @@ class OpenCLDevice(Device):
                 reason or f"The driver refused global_size={work}, local_size={local}: {error}"
             ) from None
         try:
+            self._await_start(kernel, event)
             event.wait()
         except cl.Error as error:
             raise Crashed(f"The device stopped the kernel ({error}).", bad_address=True) from None
         return (event.profile.end - event.profile.start) * 1e-9
+
+    def _await_start(self, kernel: Any, event: Any) -> None:
+        """PoCL ends a kernel's build only at its first launch, and that must not count as its time."""
+        if self._is_pocl and in_worker() and kernel.int_ptr not in self._started:
+            self._started.add(kernel.int_ptr)
+            self.queue.flush()
+            with uncounted():
+                while event.command_execution_status > pyopencl().command_execution_status.RUNNING:
+                    time.sleep(0.001)

@@ -39,7 +39,7 @@ class VulkanDevice(Device):
     def __init__(self, driver: Driver) -> None:
         super().__init__()
         self.name, self._driver = driver.name, driver
-        self._ends_loops = driver.name.startswith("llvmpipe")
+        self._is_software = driver.name.startswith("llvmpipe")  # Mesa's
 
     def allocate(self, buffer: Buffer, cleanup: ExitStack) -> Memory:
         if buffer.whole.nbytes > self._driver.limits.maxStorageBufferRange:
@@ -58,13 +58,17 @@ class VulkanDevice(Device):
             sizes = (f"local_size_{axis} = {n}" for axis, n in zip("xyz", local, strict=False))
             preamble += f"\nlayout({', '.join(sizes)}) in;"
         bare = Source(source.text, source.file, None, source.flags)
-        module = _module(bare, preamble, self._ends_loops, tuple(files.items()))
-        if not (own := module.bindings[: -1 if self._ends_loops else None]):
+        module = _module(bare, preamble, self._is_software, tuple(files.items()))
+        if not (own := module.bindings[: -1 if self._is_software else None]):
             raise Crashed("The shader has no buffer.")
         pipeline = Pipeline(self._driver, module, settings.get("constants", ()), local)
         parameters = [x.parameter for x in own] + [x for x, _ in module.pushed]
         name = f"The shader, with {len(own)} buffers and {len(module.pushed)} push constants,"
-        return Kernel(name, pipeline, parameters, files)
+        kernel = Kernel(name, pipeline, parameters, files)
+        if self._is_software:  # it compiles at the first dispatch, which must not count as a run
+            zeros = [bytes(8 * len(offsets)) for _, offsets in module.pushed]
+            self.launch(kernel, [None] * len(own) + zeros, {"global_size": (0,)})
+        return kernel
 
     def launch(self, kernel: Kernel, values: Sequence[Any], sizes: Mapping[str, Any]) -> float:
         module = kernel.handle.module
@@ -72,12 +76,12 @@ class VulkanDevice(Device):
         with ExitStack() as cleanup:
             pairs = zip(module.bindings, values[:count], strict=False)
             ranges = [self._guarded(binding, own, cleanup) for binding, own in pairs]
-            if self._ends_loops:
+            if self._is_software:
                 handle, mapped = self._driver.buffer(8, cleanup)
                 loops = mapped.view(np.uint32)
                 loops[:], ranges = (2, 0), [*ranges, (handle, 0, 8)]
             seconds = kernel.handle.dispatch(ranges, values[count:], sizes["global_size"])
-            if self._ends_loops and loops[1]:
+            if self._is_software and loops[1]:
                 raise Unsupported(
                     "Mesa's software driver ended the shader's loops after 65,535 iterations."
                     " Unless one is endless, use a smaller case or a GPU"
