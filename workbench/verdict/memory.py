@@ -78,7 +78,7 @@ def difference(trial: Trial, a: Result, b: Result, unwritten: tuple[Array, ...])
         if one.dtype == other.dtype and np.array_equal(_bits(one), _bits(other)):
             continue
         oracle, cut = trial.oracle, Cut(one.shape, {})
-        gaps = error_of(one, other) * (~unwritten[i] if unwritten else 1)
+        gaps = np.where(unwritten[i] if unwritten else False, 0, error_of(one, other))
         if trial.sampling:  # only where they differ most
             part = Part(oracle, trial.sampling.around(i, int(np.nan_to_num(gaps).argmax())))
             oracle, cut = part.oracle, part.slice.outputs[i]

@@ -54,6 +54,7 @@ def test_each_number_takes_its_declared_type_in_registers_and_on_the_stack(check
     assert checked(source, args=lambda k: [k.x, k.y, *values, None]).verdict == "pass"
 
 
+@pytest.mark.full
 def test_a_static_template_is_reached_without_the_rest_of_its_engine(checked):
     source = """#include <vector>
     void elsewhere();
@@ -165,6 +166,7 @@ def test_an_argument_that_the_reference_updates_is_an_output(checked):
     assert checked(faulty, args=lambda k: [*plain(k), k.inputs[1]], case=case).failed
 
 
+@pytest.mark.full
 def test_a_kernel_that_takes_strides_gets_views(needs):
     needs("c")
     source = """void f(const float *x, float *y, int h, int w, long down, long across) {

@@ -99,6 +99,7 @@ def test_a_buffer_whose_length_is_asked_for_has_guards(needs, old, new, words):
     assert words in str(tripled(TRIPLE.replace(old, new)))
 
 
+@pytest.mark.full
 def test_loops_that_the_driver_cuts_short_give_no_verdict(needs):
     needs("glsl")
     short, long = tripled(TRIPLE, 65_000), tripled(TRIPLE, 66_000)

@@ -105,6 +105,7 @@ def test_half_runs_on_any_device(checked):
     assert "kernel.cl:5:" in report.log and report.log.count("error:") == 1, report.log
 
 
+@pytest.mark.full
 def test_a_file_builds_though_another_kernel_needs_more_of_half(checked):
     source = HALF + "\nkernel void rare(global half4 *x) { x[0] = shuffle(x[1], (ushort4)0); }"
     assert checked(RELU, source, "wide", args=lambda k: [k.x], global_size=32).verdict == "pass"
