@@ -14,7 +14,7 @@ from workbench.numerics import calibration
 from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
-from workbench.programs.slicing import Entangled
+from workbench.programs.slicing import Entangled, Rows
 from workbench.progress import Progress
 from workbench.reports.overview import Tensors
 from workbench.reports.report import VERDICTS, Finding, Report
