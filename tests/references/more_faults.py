@@ -109,7 +109,7 @@ CODES, LABELS = RNG.integers(0, 16, (64, 12), np.uint8), RNG.integers(0, 9, 40)
 # The function, its tensors, the slip, the type at which it is tried, and the right kinds if it can be named.
 FAULTS = [
     (softmax, [(8, 50)], "a finite start", "float32", "formula"),
-    (attention, QKV, "no cap", "float16", ""),
+    (attention, QKV, "no cap", "float16", "formula"),
     (attention, QKV, "a window of one more", "bfloat16", "term"),
     (causal, QKV, "a finite mask", "float32", "formula"),
     (online_softmax, [(8, 64)], "no rescaling", "float16", ""),

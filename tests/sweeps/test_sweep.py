@@ -134,3 +134,31 @@ def test_a_kernel_that_is_right_in_one_corner_is_said_to_pass_only_there():
     kernel = wb.backend(narrow_minded, isolate=False)
     sweep = wb.sweep(wb.case("TanH", (8, 3)), kernel, pack=[1, 4], precision=["fp32", "fp16s"])
     assert sweep.dependence == "It passes only at pack 4, and only at fp32."
+
+
+@pytest.mark.full
+def test_cases_of_a_function_a_format_and_a_large_size_run_on_dask():
+    distributed = pytest.importorskip("distributed")
+
+    def reference(x, w):
+        return x @ w.T
+
+    def kernel(x, w):
+        if w.dtype == np.uint8:
+            blocks = w.reshape(len(w), -1, 34)
+            scales = blocks[..., :2].copy().view(np.float16).astype(np.float32)
+            w = (blocks[..., 2:].view(np.int8) * scales).reshape(len(w), -1)
+        return x[:, :64] @ w[:, :64].T
+
+    cases = [
+        wb.case(reference, wb.tensor("B 64"), (5, 64), sizes={"B": 2}),
+        wb.case(reference, (2, 64), wb.tensor((5, 64), "q8_0")),
+        wb.case(reference, (700, 65), (800, 65)),
+    ]
+    cluster = distributed.LocalCluster(
+        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    )
+    with cluster, distributed.Client(cluster) as client:
+        sweep = wb.sweep(cases, wb.backend(kernel, isolate=False), executor=client.get_executor())
+    assert verdicts(sweep) == ["pass", "pass", "fail"]
+    assert "axis1=64 is dropped" in sweep.failures[0].findings[0].message

@@ -117,7 +117,7 @@ def an_error_that_is_mostly_something_else_is_not_called_tf32():
     a, b = PRODUCT.inputs
     error = TF32.round(a) @ TF32.round(b) - a @ b
     y = a @ b + 0.15 * error + error.std() * RANDOM_SIGNS[: error.size].reshape(error.shape)
-    assert wb.judge(PRODUCT, y).arithmetic.operands is None
+    assert wb.judge(PRODUCT, y).failed
 
 
 @calibrates("LIKENESS")
@@ -142,6 +142,15 @@ def a_kernel_that_sums_well_is_not_excused_by_a_narrow_accumulator():
 def six_rows_tell_a_wrong_divisor_from_a_fast_root():
     case = wb.case("RMSNorm", (6, 2048), affine=0)
     assert verdict(case, lambda y, signs: y / 4096) == "fail"
+
+
+@calibrates("MANY")
+def a_few_dozen_results_tell_a_truncating_store():
+    case = wb.case("Swish", (64,))
+    (y,) = wb.run(case.replace(inputs=[wb.round_to(case.inputs[0], "bfloat16")]), "reference")
+    assert (
+        wb.judge(case, wb.round_to(y, "bfloat16", "truncate"), precision="bf16s").verdict == "warn"
+    )
 
 
 @calibrates("MARGIN", 1 / 4)

@@ -98,7 +98,8 @@ def test_a_weaker_arithmetic_is_named_and_passes_once_it_is_declared(name):
     report = checked(case, kernel)
     assert report.verdict == "warn" and name in report.findings[0].message, report
     assert report.arithmetic == wb.Precision(**fields)
-    assert repr(report.arithmetic) in report.findings[0].message
+    advice = report.findings[0].message.partition("say precision=")[2].removesuffix(".")
+    assert wb.Options(precision=eval(advice, {"wb": wb})).declared == report.arithmetic
     assert checked(case, kernel, precision=report.arithmetic).verdict == "pass"
 
 
@@ -252,9 +253,9 @@ def test_a_precision_is_a_record_and_the_names_are_presets():
     declared = wb.Precision(operands="tf32", accumulator="float32")
     report = wb.check(PRODUCT, "reference", precision=declared)
     assert report.verdict == "pass" and 1e-4 < report.relative_error < 1e-3
-    assert eval(report.replay, {"wb": wb}).options.precision == declared
+    assert eval(report.replay, {"wb": wb}).options.declared == declared
     sweep = wb.sweep(PRODUCT, "reference", precision=["bf16s", declared])
-    assert list(sweep.to_frame().precision) == ["bf16s", "fp32 operands=tf32"]
+    assert list(sweep.to_frame().precision) == ["bf16s", "tf32"]
     assert "fp32 operands=tf32" in str(sweep) and wb.heatmap(sweep).png()
     assert wb.explore(report).precision.value == declared
 

@@ -42,5 +42,5 @@ def key_of(value: Any) -> Hashable:
     if getattr(value, "__module__", None) == "numpy" and callable(value):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, Opaque):
-        return type(value), key_of([getattr(value, f.name) for f in dataclasses.fields(value)])
+        return key_of([type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))])
     return object()

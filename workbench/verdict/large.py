@@ -145,7 +145,7 @@ class Large:
         slips = [f for f in report.findings if f.kind not in _POSITIONAL and not f.marks]
         is_widespread = bool(wrong.mean() > _WIDESPREAD)
         slips = [f for f in slips if f not in self.memory and is_widespread]
-        summary = f"About {wrong.sum():,} of {wrong.size:,} elements are wrong."
+        summary = f"{wrong.sum():,} of {wrong.size:,} elements are clearly wrong."
         findings = (*self.memory, *by_position(evidence, slips))
         self.needs_diagnosis = findings[0].kind == "mismatch" and is_widespread
         return replace(

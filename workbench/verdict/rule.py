@@ -106,11 +106,10 @@ def is_declared(declared: Precision, seen: Observation) -> bool:
     """The declared arithmetic explains it, and it is not the very error of a weaker one."""
     if not seen.is_explained_by(declared):
         return False
-    fewest = calibration.MANY
-    if seen.is_within(declared, Level.USUAL) or seen.oracle.independent < fewest:
+    if seen.is_within(declared, Level.USUAL) or seen.oracle.independent < calibration.MANY:
         return True
     emulations = filter(None, (each.emulated for each in weaker_than(declared, seen.oracle)))
-    return not any(marks.is_the_error_of(each, seen, fewest) for each in emulations)
+    return not any(marks.is_the_error_of(each, seen, calibration.MANY) for each in emulations)
 
 
 def tightest(
@@ -187,10 +186,11 @@ def _is_a_slip(declared: Precision, weaker: Arithmetic, seen: Observation) -> bo
         if marks.is_the_error_of(weaker.emulated, seen):
             return False
         seen = seen.apart_from(~np.isfinite(seen.oracle.emulated(weaker.emulated)))
-    independent, fitter = seen.oracle.independent, seen.fitter(declared)
     if seen.is_explained_by(declared):
         return False
-    tried = list(suspects(seen.oracle.program))
+    # Results that an overflow has wiped out fit any slip that makes them small.
+    independent = min(seen.oracle.independent, np.unique(seen.actual).size)
+    fitter, tried = seen.fitter(declared), list(suspects(seen.oracle.program))
     has_long_channels = independent >= calibration.MANY * sum(map(len, seen.outputs))
     return bool(
         fitter.alike(tried)

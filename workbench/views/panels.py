@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from workbench.errors import one_of, require
 from workbench.numerics.arrays import Array, index_text
@@ -102,6 +102,7 @@ class Panels:
             axis.set_major_locator(
                 MaxNLocator(6, integer=True, steps=[1, 2, 4, 8, 10], min_n_ticks=1)
             )
+            axis.set_major_formatter(lambda n, _: f"{n:g}" if n < 1e4 else EngFormatter(sep="")(n))
         self.points.xaxis.set_major_locator(MaxNLocator(4))
         self.points.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
 
