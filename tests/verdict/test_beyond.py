@@ -108,3 +108,12 @@ def test_a_triton_norm_whose_row_offset_has_32_bits(wide):
     report = wb.check(case, wb.backend(kernel, contiguous=True), stretch={"B": 2**23 + 16})
     print(report)
     assert report.verdict == "pass" if wide else "in 64 bits" in report.findings[0].message
+
+
+def test_a_kernel_that_refuses_the_size_is_skipped():
+    def kernel(x, w):
+        assert len(x) < 50_000, "too many rows"
+        return doubled(x, w)
+
+    report = wb.check(CASE, here(kernel), probe=False, stretch={"B": 100_000})
+    assert report.verdict == "skip" and "too many rows" in report.findings[0].message

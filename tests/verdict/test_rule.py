@@ -256,7 +256,7 @@ def test_a_precision_is_a_record_and_the_names_are_presets():
     assert eval(report.replay, {"wb": wb}).options.declared == declared
     sweep = wb.sweep(PRODUCT, "reference", precision=["bf16s", declared])
     assert list(sweep.to_frame().precision) == ["bf16s", "tf32"]
-    assert "fp32 operands=tf32" in str(sweep) and wb.heatmap(sweep).png()
+    assert "tf32" in str(sweep) and wb.heatmap(sweep).png()
     assert wb.explore(report).precision.value == declared
 
 

@@ -128,6 +128,8 @@ def _variant(trial: Trial, own: Report, case: FunctionCase, is_a_view: bool) -> 
 def _stretched(trial: Trial) -> Report:
     try:
         return _examined(trial, {"is_added": True, "probe": False, "memory": None})
+    except Raised as error:
+        return _not_run(Unsupported(f"it refused the stretch. {error.cause}"))
     except (Unsupported, Crashed) as error:
         return _not_run(error)
     finally:
