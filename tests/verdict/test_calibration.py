@@ -8,6 +8,7 @@ from benchmarks import value_faults
 from tests.verdict import winograd_kernels
 from workbench.numerics import calibration
 from workbench.numerics.formats import TF32
+from workbench.testcases import oracle
 from workbench.verdict import search
 
 CHECKS = {}
@@ -202,7 +203,8 @@ def test_a_constant_is_calibrated(name, monkeypatch, request):
     value = getattr(calibration, name)
     loose = {k: v * looser for k, v in value.items()} if isinstance(value, dict) else value * looser
     monkeypatch.setattr(calibration, name, loose)
-    search._memory.cache_clear()
-    request.addfinalizer(search._memory.cache_clear)
+    for kept in (search._memory, oracle._built_in):
+        kept.cache_clear()
+        request.addfinalizer(kept.cache_clear)
     with pytest.raises(AssertionError):
         check()

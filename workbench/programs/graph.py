@@ -240,6 +240,7 @@ class Program:
 
     outputs: tuple[Node, ...]
     guards: Mapping[Node, Array] = field(default_factory=dict)
+    known: dict[Any, Any] = field(default_factory=dict, init=False)  # of it, for any data
 
     @cached_property
     def nodes(self) -> list[Node]:

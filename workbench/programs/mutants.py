@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -55,9 +55,14 @@ _OUTPUT = "the output"
 _LOOP = "Check the bounds and the start of the loop over it."
 
 
-@lru_cache(maxsize=256)
 def mutants(program: Program) -> list[Mutant]:
     """Those that a check tries to be able to see, from the outputs back."""
+    if "mutants" not in program.known:
+        program.known["mutants"] = _listed(program)
+    return program.known["mutants"]
+
+
+def _listed(program: Program) -> list[Mutant]:
     found = [_scaled(node, _OUTPUT) for node in dict.fromkeys(program.outputs)]
     found += [
         Mutant(node, None, ZEROS, lambda values: np.zeros(())) for node in program.outputs[:1]

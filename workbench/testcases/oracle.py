@@ -35,7 +35,7 @@ def program_of(case: Case) -> Program:
     return _built_in(case.layer, tuple(case.params.items()), shapes, case.dtype)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _built_in(layer: str, params: Any, shapes: Sequence[tuple[Any, Shape]], dtype: str) -> Program:
     leaves = {key: leaf(key, shape) for key, shape in shapes}
     return Program(registry.record(layer).outputs(Params(dict(params)), leaves, dtype))
@@ -63,6 +63,12 @@ class Allowance:
 
     deviation: Array
     bound: Array
+
+    @cached_property
+    def weights(self) -> Array:
+        """1 ÷ deviation, for the elements that have noise and are not open. Zero for the rest."""
+        counts = (self.deviation > 0) & (self.bound < np.inf)
+        return np.divide(1, self.deviation, out=np.zeros(counts.shape), where=counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +110,12 @@ class Oracle:
             self.known["expected"] = flat(outputs)
         return self.known["expected"]
 
+    @property
+    def _fits(self) -> bool:
+        if "fits" not in self.known:
+            self.known["fits"] = not np.abs(self.expected).max() > self.largest
+        return self.known["fits"]
+
     def lighten(self) -> None:
         """It keeps only what judging another output needs."""
         for key in [key for key in self.known if key == "values" or isinstance(key, Mutant)]:
@@ -124,6 +136,8 @@ class Oracle:
         return min(np.unique(x[:: x.size // _SAMPLE + 1]).size for x in arrays)
 
     def split(self, values: Array) -> list[Array]:
+        if len(self.program.outputs) == 1:
+            return [values.reshape(self.program.outputs[0].shape)]
         ends = np.cumsum([node.size for node in self.program.outputs])
         parts = zip(np.split(values, ends[:-1]), self.program.outputs, strict=True)
         return [part.reshape(node.shape) for part, node in parts]
@@ -197,7 +211,7 @@ class Oracle:
         expected = self.expected
         with np.errstate(invalid="ignore"):
             error = actual - expected
-            if np.isfinite(error).all() and not np.abs(expected).max() > self.largest:
+            if self._fits and np.isfinite(error).all():
                 return error
             top = np.where(np.abs(expected) > self.largest, 0.5, 1) * self.largest
             error = np.clip(actual, -top, top) - np.clip(expected, -top, top)

@@ -1,7 +1,8 @@
 """What a kernel gave on one set of data, and the tests of whether an arithmetic explains it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,18 +24,20 @@ def rms(values: Array) -> float:
 
 def in_deviations(error: Array, allowance: Allowance) -> Array:
     """For the elements that have noise, and are not open."""
-    counts = (allowance.deviation > 0) & (allowance.bound < np.inf)
+    counts = allowance.weights > 0
     return error[counts] / allowance.deviation[counts]
 
 
 def admits(oracle: Oracle, allowance: Allowance, error: Array) -> bool:
     """Each element is within its bound; and each channel, and the whole, within its noise."""
-    if (np.abs(error) > allowance.bound).any():
+    size = np.abs(error)
+    if (size > allowance.bound).any():
         return False
-    counts = (allowance.deviation > 0) & (allowance.bound < np.inf)
-    squares = (np.where(counts, error, 0) / np.where(counts, allowance.deviation, 1)) ** 2
-    if not squares.max() > calibration.RMS**2:
+    with np.errstate(all="ignore"):
+        scaled = np.fmax(size * allowance.weights, 0)  # an open element's error may be infinite
+    if not scaled.max() > calibration.RMS:
         return True
+    squares, counts = scaled * scaled, allowance.weights > 0
     groups = [(squares[None], counts[None])]
     for values, counted in zip(oracle.split(squares), oracle.split(counts), strict=True):
         groups.append((values.reshape(len(values), -1), counted.reshape(len(values), -1)))
@@ -54,6 +57,7 @@ class Observation:
     outputs: tuple[Array, ...]
     data: str = ""  # what it is, if it was added
     is_probe: bool = False
+    _within: dict[Any, bool] = field(default_factory=dict, init=False)
 
     @cached_property
     def actual(self) -> Array:
@@ -100,7 +104,9 @@ class Observation:
         return self.apart_from(is_wide).is_gross
 
     def is_within(self, precision: Precision, level: Level = Level.WORST) -> bool:
-        return admits(self.oracle, self.oracle.allowance(precision, level), self.error)
+        if (key := (precision, level)) not in self._within:
+            self._within[key] = admits(self.oracle, self.oracle.allowance(*key), self.error)
+        return self._within[key]
 
     def is_explained_by(self, precision: Precision, level: Level = Level.WORST) -> bool:
         is_within = self.is_within(precision, level) or self.is_within(precision, Level.USUAL)

@@ -42,15 +42,18 @@ _SMALL = 1 << 14  # elements; larger added data is made again, and not kept
 def would_fail(
     oracle: Oracle, mutant: Mutant, precision: Precision, margin: float, level: Level = Level.WORST
 ) -> bool:
-    change = oracle.change(mutant)
-    return bool(change.any()) and not admits(
-        oracle, oracle.allowance(precision, level), change / margin
-    )
+    known = oracle.known.setdefault((mutant, precision, level), {})  # by margin
+    if margin not in known:
+        known[margin] = any(fails and more > margin for more, fails in known.items()) or (
+            bool((change := oracle.change(mutant)).any())
+            and not admits(oracle, oracle.allowance(precision, level), change / margin)
+        )
+    return known[margin]
 
 
 @lru_cache(maxsize=32)
 def _memory(*key: Any) -> dict[Any, Any]:
-    """What is known of the added data for one program and storage, whatever a case's own data is."""
+    """The added data for one program and storage, which owes nothing to a case's own."""
     return {}
 
 
@@ -63,15 +66,14 @@ class Search:
     may_shrink: bool = True
 
     def __post_init__(self) -> None:
-        case = self.own.case
-        self._known = _memory(self.own.program, self.own.placement.formats, case.strides)
-        self._is_small = self.own.program.largest <= _SMALL
+        key = (self.own.program, self.own.placement.formats, self.own.case.strides)
+        self._is_small = self.known is not None or self.own.program.largest <= _SMALL
         if self.known is not None:
-            self._known, self._is_small = (
-                self.known.setdefault(self.own.placement.formats, {}),
-                True,
-            )
-        self._held: dict[Any, Any] = self._known if self._is_small else {}
+            self._known = self._held = self.known.setdefault(key, {})
+        else:
+            # Which data is worth adding is a few numbers, and most of the work.
+            self._key, self._known = key, self.own.program.known.setdefault(key[1:], {})
+            self._held = _memory(*key) if self._is_small else {}
         self.shown: set[Mutant] = set()  # by added data
 
     def _recalled(self, key: Any, make: Callable[[], Known], held: bool = False) -> Known:
@@ -88,7 +90,9 @@ class Search:
     def _miniature(self) -> tuple["Search", dict[Any, Any]] | None:
         if self._is_small or not self.may_shrink:
             return None
-        small = self._recalled("miniature", lambda: miniature(self.own, self._base))
+        if "miniature" not in (kept := _memory(*self._key)):
+            kept["miniature"] = miniature(self.own, self._base)
+        small = kept["miniature"]
         return (
             (Search(small.oracle, self.precision, self.run, None, False), small.twins)
             if small
@@ -302,17 +306,19 @@ class _Attempt:
     seen: Observation
     precision: Precision
 
+    @cached_property
     def _is_exact(self) -> bool:
-        oracle, error = self.seen.oracle, np.abs(self.seen.error)
+        oracle, seen = self.seen.oracle, self.seen
         format = oracle.formats[0]
-        is_rounded = format and (error <= format.ulp(oracle.expected) * 0.51).all()
-        return bool(is_rounded or self.seen.is_within(self.precision, Level.EXACT_SUMS))
+        return seen.is_within(self.precision, Level.EXACT_SUMS) or bool(
+            format and (np.abs(seen.error) <= format.ulp(oracle.expected) * 0.51).all()
+        )
 
     def worst(self) -> float:
-        return 0.0 if self._is_exact() else float(np.abs(self.seen.error).max())
+        return 0.0 if self._is_exact else float(np.abs(self.seen.error).max())
 
     def energy(self) -> float:
-        return 0.0 if self._is_exact() else rms(self.seen.error)
+        return 0.0 if self._is_exact else rms(self.seen.error)
 
 
 def _dealt(probes: Probes, width: int, only_ends: bool) -> list[Array]:
