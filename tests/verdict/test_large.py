@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.programs.on_device import outputs_on
+from workbench.programs.on_device import in_pytorch
 from workbench.programs.slicing import Slicer
 from workbench.programs.values import outputs_of
 from workbench.testcases import part
@@ -93,7 +93,7 @@ def test_pytorch_gives_a_program_the_same_values(name):
     case = wb.case(*PROGRAMS[name])
     program = program_of(case)
     pairs = zip(
-        outputs_on("cpu", program, case.feeds), outputs_of(program, case.feeds), strict=True
+        in_pytorch("cpu", program, case.feeds), outputs_of(program, case.feeds), strict=True
     )
     for ours, theirs in pairs:
         np.testing.assert_allclose(ours, theirs, 1e-12, 1e-14)
@@ -239,6 +239,21 @@ def test_a_view_is_run_at_the_full_size():
     case = wb.case(softmax, (ROWS, WIDTH))
     assert wb.check(case, wb.backend(kernel, isolate=False)).findings[0].kind == "layout"
     assert "4 views" in str(wb.check(case, softmax))
+
+
+def test_a_pytorch_kernel_gets_its_views_and_may_need_gradients():
+    torch = pytest.importorskip("torch")
+    strides = set()
+
+    def kernel(x):
+        strides.add((tuple(x.shape), x.stride(), x.requires_grad))
+        return x.softmax(-1)
+
+    case = wb.case(lambda x: x.softmax(-1), torch.randn(ROWS, WIDTH, requires_grad=True))
+    report = wb.check(case, wb.backend(kernel, isolate=False))
+    assert (report.verdict, is_in_parts(report)) == ("pass", True)
+    steps = [(WIDTH, 1), (1, ROWS), (WIDTH + 4, 1), (2 * WIDTH, 2)]
+    assert strides == {((ROWS, WIDTH), each, True) for each in steps}
 
 
 @pytest.mark.parametrize("how", ["in place", "out"])

@@ -1,6 +1,7 @@
 """A program's outputs in float64, worked out on the GPU that holds the user's tensors."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,26 @@ from workbench.programs.primitives import (
     Products,
     Reduce,
 )
-from workbench.programs.values import Feeds, freeing, value_of
+from workbench.programs.values import Feeds, freeing, outputs_of, value_of
 
 # PyTorch has these under numpy's names, with the same meaning.
 _SAME = (np.exp, np.log, np.sqrt, np.tanh, np.abs, np.negative, np.divide, np.maximum, np.minimum)
+_SMALL = 1 << 20  # elements of one node
 _REDUCTIONS = {"sum": "sum", "max": "amax", "min": "amin"}
 
 
-def outputs_on(device: str, program: Program, feeds: Feeds) -> list[Array]:
+def outputs_on(gpu: str | None, program: Program, feeds: Feeds) -> list[Array]:
+    """A small program is not worth the trip."""
+    if gpu and program.largest > _SMALL:
+        import torch
+
+        with suppress(torch.OutOfMemoryError):  # the user's model may fill it
+            if torch.cuda.is_available():
+                return in_pytorch(gpu, program, feeds)
+    return outputs_of(program, feeds)
+
+
+def in_pytorch(device: str, program: Program, feeds: Feeds) -> list[Array]:
     """What has no rule here goes to the host and back."""
     import torch
 

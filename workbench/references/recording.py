@@ -9,8 +9,8 @@ import numpy as np
 from workbench.errors import WorkbenchError, is_out_of_memory, require
 from workbench.numerics.arrays import Array, Shape, as_array, is_float
 from workbench.programs.graph import Node, Program
+from workbench.programs.on_device import outputs_on
 from workbench.programs.primitives import Opaque, Products, Reduce
-from workbench.programs.values import outputs_of
 from workbench.references.numpy_tracer import NumpyTracer
 from workbench.references.rounding import recording_round_to
 from workbench.references.tracer import Kind, Tracer, Untraceable, constant_of, in_range, or_open
@@ -33,6 +33,7 @@ class Reference:
     call: Callable[[list[Any]], Any]
     tracer: Callable[[], Tracer]
     axis_names: Callable[[Shape], Sequence[str]]
+    gpu: str | None = None  # where its tensors are
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def _traced(reference: Reference, operands: Sequence[Operand], tracer: Tracer) -
     else:  # then this run is the truer one, since it ignores casts to float32
         truth = [np.atleast_1d(tracer.array(y)) for y in results]
     feeds = {each.leaf.op.key: each.values.reshape(each.leaf.shape) for each in operands}
-    values = outputs_of(Program(tuple(map(tracer.node, results))), feeds)
+    values = outputs_on(reference.gpu, Program(tuple(map(tracer.node, results))), feeds)
     for ours, theirs in zip(values, truth, strict=True):
         _require_agreement(np.atleast_1d(ours), theirs)
     types, outputs = zip(*(_output(tracer, y) for y in results), strict=True)
@@ -154,11 +155,15 @@ def _output(tracer: Tracer, tensor: Any) -> tuple[str | None, Node]:
 
 
 def _require_agreement(ours: Array, theirs: Array) -> None:
-    if np.array_equal(ours, theirs):
+    if ours.shape != theirs.shape:
+        raise Untraceable("its recording gives another shape than it does")
+    with np.errstate(all="ignore"):  # most agree far better, which is quicker to see
+        gap, size = (np.abs(x).max(initial=0) for x in (ours - theirs, ours))
+    if gap <= _AGREEMENT * 1e-3 * size < np.inf:
         return
     theirs = in_range(theirs.astype(np.float64))
     typical = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-    if ours.shape != theirs.shape or not np.allclose(
+    if not np.allclose(
         in_range(ours), theirs, _AGREEMENT, _AGREEMENT * 1e-3 * (typical + 1e-3), equal_nan=True
     ):
         raise Untraceable("its recording gives other values than it does")

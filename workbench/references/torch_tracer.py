@@ -54,8 +54,6 @@ def _name(op: Any) -> str:
 
 
 class TorchTracer(Tracer):
-    rewrites = True
-
     def __init__(self) -> None:
         super().__init__()
         self._own: set[int] = set()  # the allocations that were made for this call
@@ -171,6 +169,7 @@ class TorchTracer(Tracer):
             with _Operators(self):
                 result = (_decompositions().get(op) or op.decompose)(*args, **keywords)
             if result is not NotImplemented:
+                self.rewrites = True
                 return result
         result = op(*args, **keywords)
         if name in torch_rules.BLIND or not self.operands(call):
@@ -191,7 +190,7 @@ class TorchTracer(Tracer):
         return result
 
     def _in_place(self, call: Call) -> Any:
-        keywords = dict(call.keywords)
+        self.rewrites, keywords = True, dict(call.keywords)
         target = keywords.pop("out", None)
         target = call.args[0] if target is None else target
         namespace = getattr(torch.ops, call.function.namespace)

@@ -46,7 +46,7 @@ class Call:
 
 
 class Tracer:
-    rewrites = False  # some operations run as other ones while they are traced
+    rewrites = False  # some operation has run as other ones, to be traced
 
     def __init__(self) -> None:
         self.guards: dict[Node, Array] = {}  # what each was when Python took a branch on it

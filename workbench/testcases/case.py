@@ -79,6 +79,11 @@ class Case:
     def feeds(self) -> dict[int | str, Array]:
         return {**dict(enumerate(self.inputs)), **self.weights}  # type: ignore[dict-item]
 
+    @property
+    def gpu(self) -> str | None:
+        """PyTorch's name for the one that its tensors are on."""
+        return None
+
     def varies(self, key: int | str) -> bool:
         """Added data may change this input or weight, and keep the program."""
         return is_float(self.feeds[key]) and not (self.record.is_users and isinstance(key, str))

@@ -61,6 +61,10 @@ class FunctionCase(Case):
     def sizes(self) -> dict[str, int]:
         return _sizes(self.specs, {})
 
+    @property
+    def gpu(self) -> str | None:
+        return next((spec.device for spec in self.specs if spec.device.startswith("cuda")), None)
+
     def varies(self, key: int | str) -> bool:
         return isinstance(key, int) and self.specs[key].varies
 
@@ -126,7 +130,7 @@ class FunctionCase(Case):
             made.names = names
             return made
 
-        return record(Reference(call, tracer, self.axis_names), operands)
+        return record(Reference(call, tracer, self.axis_names, self.gpu), operands)
 
     def fixed_data(self) -> Any:
         return None  # `holding` never changes it

@@ -96,11 +96,7 @@ class Oracle:
     def outputs(self) -> list[Array]:
         """For a case whose other values are too large to keep."""
         if "outputs" not in self.known:
-            devices = (spec.device for spec in getattr(self.case, "specs", ()))
-            gpu = next((each for each in devices if each.startswith("cuda")), None)
-            program, feeds = self.program, self.case.feeds
-            found = outputs_on(gpu, program, feeds) if gpu else outputs_of(program, feeds)
-            self.known["outputs"] = found
+            self.known["outputs"] = outputs_on(self.case.gpu, self.program, self.case.feeds)
         return self.known["outputs"]
 
     @cached_property

@@ -184,9 +184,7 @@ class Beyond:
     def _require_room(self) -> None:
         needed = sum(math.prod(cut.shape) * itemsize for cut, itemsize in self._sizes)
         free = None
-        if device := next(
-            (s.device for s in self._case.specs if s.device.startswith("cuda")), None
-        ):
+        if device := self._case.gpu:
             import torch
 
             free = torch.cuda.get_device_properties(device).total_memory

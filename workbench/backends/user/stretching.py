@@ -1,8 +1,9 @@
 """Call a function on large tensors that are made of a few rows, where they are, and keep those rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from workbench.backends.base import Stretch
 from workbench.backends.user.lending import Loan
@@ -35,9 +36,13 @@ def _plain(tensor: Any) -> Any:
 
 def _spread(small: Any, cut: Cut, spec: Spec | None, pattern: int) -> Any:
     large = cut.spread(_plain(small))
-    if spec and (spec.strides or spec.offset):
-        library = "torch" if is_torch(small) else "numpy"
-        view = Loan(replace(spec, requires_grad=False), None, pattern, library).tensor
+    if spec and is_torch(small) and (spec.strides or spec.offset):
+        strides = spec.strides or large.stride()
+        reach = sum((n - 1) * step for n, step in zip(spec.shape, strides, strict=True))
+        room = large.new_full((spec.offset + reach + 1,), np.nan)
+        large = room.as_strided(spec.shape, strides, spec.offset).copy_(large)
+    elif spec and (spec.strides or spec.offset):
+        view = Loan(spec, None, pattern, "numpy").tensor
         view[...] = large
         large = view
     return large.requires_grad_(small.requires_grad) if is_torch(small) else large
