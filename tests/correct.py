@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from workbench.numerics.formats import FORMATS
+
 # Data of these kinds may have an answer that does not fit its format, or has no value at all.
 _EXTREME = {"large": {"overflow"}, "offset": {"overflow"}, "special": {"overflow", "inconclusive"}}
 
@@ -9,7 +11,8 @@ _EXTREME = {"large": {"overflow"}, "offset": {"overflow"}, "special": {"overflow
 def assert_correct(report):
     """A pass; or a warning that is about the data, and not about the kernel's arithmetic."""
     allowed = _EXTREME.get(report.case.given.get("data"), set())
-    if any((np.abs(y) > 65504).any() for y in report.expected):
+    stored = (each for each in report.tensors if each.dtype in FORMATS)
+    if any((np.abs(each.expected) > FORMATS[each.dtype].largest).any() for each in stored):
         allowed = allowed | {"overflow"}
     if not any(map(np.any, report.expected)):
         allowed = allowed | {"inconclusive"}

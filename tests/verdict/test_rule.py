@@ -257,7 +257,7 @@ def test_a_precision_is_a_record_and_the_names_are_presets():
     sweep = wb.sweep(PRODUCT, "reference", precision=["bf16s", declared])
     assert list(sweep.to_frame().precision) == ["bf16s", "tf32"]
     assert "tf32" in str(sweep) and wb.heatmap(sweep).png()
-    assert wb.explore(report).precision.value == declared
+    assert wb.explore(report).precision.value == "tf32"
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from workbench.backends.engines.mnn_engine import Mnn
 from workbench.backends.engines.ncnn_engine import Ncnn, NcnnVulkan
 from workbench.backends.engines.onnxruntime_engine import OnnxRuntime
 from workbench.backends.process.pickling import pickled
-from workbench.backends.process.worker import WORKER, Outcome, Worker, guarded_call
+from workbench.backends.process.serving import Outcome, guarded_call
+from workbench.backends.process.worker import WORKER, Worker
 from workbench.backends.user.function import Function
 from workbench.errors import Crashed, Unsupported, known_names, memory_limit, one_of, require
 from workbench.interrupts import held

@@ -13,7 +13,8 @@ from typing import Any
 
 from workbench.backends.base import Backend
 from workbench.backends.process.pickling import pickled
-from workbench.backends.process.worker import WORKER, Worker, follow_parent
+from workbench.backends.process.serving import follow_parent
+from workbench.backends.process.worker import WORKER, Worker
 from workbench.errors import Crashed, Unsupported, WorkbenchError
 from workbench.interrupts import held
 from workbench.options import Options

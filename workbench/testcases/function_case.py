@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, known_names, require, whole_number
+from workbench.errors import WorkbenchError, require, whole_number
 from workbench.layers.domain import Domain
 from workbench.layers.record import Layer, Params
 from workbench.numerics.arrays import Array, Shape, checked_shape
@@ -29,6 +28,7 @@ from workbench.testcases import custom, filling
 from workbench.testcases.case import LONGEST_LITERAL, Case
 from workbench.testcases.literals import NAMELESS, Source, keywords, literal
 from workbench.testcases.signatures import accepts, argument_names, name_of, uses_torch
+from workbench.testcases.sizes import checked_sizes, is_allowed, sizes_of
 from workbench.testcases.spec import Spec, tensor
 
 SETTINGS = ("sizes", "such_that", "data", "seed")
@@ -59,7 +59,7 @@ class FunctionCase(Case):
 
     @property
     def sizes(self) -> dict[str, int]:
-        return _sizes(self.specs, {})
+        return sizes_of(self.specs, {})
 
     @property
     def gpu(self) -> str | None:
@@ -174,7 +174,7 @@ class FunctionCase(Case):
                 f"inputs must be a list with a shape or an array for each of {len(specs)} tensors.",
             )
             specs = list(map(_changed, specs, inputs))
-        sizes = _checked_sizes(changes.pop("sizes", {}), specs)
+        sizes = checked_sizes(changes.pop("sizes", {}), specs)
         for i, spec in enumerate(specs):
             pairs = zip(spec.axes, spec.shape, strict=True)
             specs[i] = spec.with_shape(tuple(sizes.get(axis, n) for axis, n in pairs))
@@ -235,7 +235,7 @@ class FunctionCase(Case):
     def allows(self, sizes: Mapping[str, int]) -> bool:
         blocks = ((s.axes[-1], s.scaled.block) for s in self.specs if s.scaled)
         is_whole = not any(sizes.get(axis, 0) % block for axis, block in blocks)
-        return is_whole and _is_allowed(self.given.get("such_that"), {**self.sizes, **sizes})
+        return is_whole and is_allowed(self.given.get("such_that"), {**self.sizes, **sizes})
 
     def source(self, longest: float = LONGEST_LITERAL, spell: Any = literal) -> str | None:
         if any(spec.values is not None and spec.values.size > longest for spec in self.specs):
@@ -280,41 +280,6 @@ def _changed(spec: Spec, source: Any) -> Spec:
     return dataclasses.replace(new, **kept) if is_alike else new  # type: ignore[arg-type]
 
 
-def _checked_sizes(sizes: Any, specs: Sequence[Spec]) -> dict[str, int]:
-    require(isinstance(sizes, Mapping), f"sizes={sizes!r} must be a dict, such as {{'N': 4096}}.")
-    known_names("axis", sizes, dict.fromkeys(n for spec in specs for n in spec.axes if n))
-    return {name: whole_number(f"sizes[{name!r}]", n, 1) for name, n in sizes.items()}
-
-
-def _sizes(specs: Sequence[Spec], given: Mapping[str, int]) -> dict[str, int]:
-    sizes = dict(given)
-    for spec in specs:
-        for axis, length in zip(spec.axes, spec.shape, strict=True):
-            if axis and length and sizes.setdefault(axis, length) != length:
-                raise WorkbenchError(
-                    f"{spec.name} has {axis}={length}, but {axis} is {sizes[axis]}."
-                )
-    names = dict.fromkeys(axis for spec in specs for axis in spec.axes if axis)
-    if missing := [axis for axis in names if axis not in sizes]:
-        example = ", ".join(f"'{axis}': 64" for axis in missing)
-        raise WorkbenchError(
-            f"Nothing gives the length of {', '.join(missing)}. Say sizes={{{example}}}."
-        )
-    return {axis: sizes[axis] for axis in names}
-
-
-def _is_allowed(test: Callable[..., Any] | None, sizes: dict[str, int]) -> bool:
-    if test is None:
-        return True
-    require(
-        callable(test), f"such_that={test!r} must be a function, such as lambda N: N % 32 == 0."
-    )
-    parameters = inspect.signature(test).parameters.values()
-    named = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
-    known_names("axis in such_that", named, sizes)
-    return bool(test(**(sizes if len(named) < len(parameters) else {n: sizes[n] for n in named})))
-
-
 def _made(reference: Any, args: Any, given: Any, settings: dict[str, Any]) -> FunctionCase:
     try:
         return _recorded(_unrecorded(reference, args, given, settings))
@@ -342,8 +307,8 @@ def _unrecorded(reference: Any, args: Any, given: Any, settings: dict[str, Any])
     names = argument_names(reference, len(args))
     arguments = tuple(map(slotted, names, args)), {n: slotted(n, x) for n, x in given.items()}
     require(specs, "there is no tensor among the arguments. Give an array, a shape or a wb.tensor.")
-    sizes = _sizes(specs, _checked_sizes(settings.pop("sizes", {}), specs))
-    require(_is_allowed(settings.get("such_that"), sizes), f"such_that does not hold for {sizes}.")
+    sizes = sizes_of(specs, checked_sizes(settings.pop("sizes", {}), specs))
+    require(is_allowed(settings.get("such_that"), sizes), f"such_that does not hold for {sizes}.")
     specs = [
         s.with_shape(tuple(sizes.get(a, n) for a, n in zip(s.axes, s.shape, strict=True)))
         for s in specs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from workbench.numerics.catalog import format_name, held, scaled_format
 from workbench.numerics.formats import FLOATS, FORMATS, SMALL_FLOATS, is_float_type
 from workbench.numerics.scaled import Parts, Scaled
 from workbench.programs.index_slips import HIDES
+from workbench.tensors.strides import overlaps, restrided
 from workbench.testcases.literals import keywords, literal
 
 _DTYPES = (
@@ -65,7 +65,7 @@ class Spec:
     @property
     def varies(self) -> bool:
         """A check may give it other values."""
-        is_free = not self.fixed and not _overlaps(self.shape, self.strides)
+        is_free = not self.fixed and not overlaps(self.shape, self.strides)
         return is_free and is_float_type(self.plain)
 
     @cached_property
@@ -133,7 +133,7 @@ class Spec:
         )
         if shape == self.shape:
             return self
-        values, strides = self.values, self.strides and _restrided(self.shape, self.strides, shape)
+        values, strides = self.values, self.strides and restrided(self.shape, self.strides, shape)
         if values is not None and self.scaled:
             return self.with_parts(self.scaled.resized(self.parts, checked_shape(self.name, shape)))
         if values is not None:
@@ -306,27 +306,3 @@ def _typed(spec: Spec, dtype: str) -> Spec:
         f"The tensor has values that {dtype} cannot hold.",
     )
     return replace(typed, values=values)
-
-
-def contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _overlaps(shape: Shape, strides: Shape | None) -> bool:
-    reach = 0
-    for step, length in sorted(zip(map(abs, strides or ()), shape, strict=False)):
-        if length > 1 and step <= reach:
-            return True
-        reach += step * (length - 1)
-    return False
-
-
-def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape:
-    """The same order of axes, and the same gaps."""
-    found, was, now = list(strides), 0, 0
-    for axis in sorted(range(len(old)), key=lambda axis: (abs(strides[axis]), old[axis] != 1)):
-        if step := abs(strides[axis]):
-            grown = now + max(step - was, 0)
-            found[axis] = grown if strides[axis] > 0 else -grown
-            was, now = step * old[axis], grown * new[axis]
-    return tuple(found)

@@ -11,7 +11,7 @@ from workbench.programs.graph import is_sum
 from workbench.reports.report import Finding
 from workbench.testcases.literals import literal
 from workbench.verdict.observation import Observation, admits
-from workbench.verdict.rule import Arithmetic
+from workbench.verdict.weaker import Arithmetic
 
 
 def percent(share: float) -> str:

@@ -19,8 +19,9 @@ from workbench.testcases.case import Case
 from workbench.verdict.cautions import blindness, cautions, named
 from workbench.verdict.marks import is_the_error_of
 from workbench.verdict.observation import Observation, in_deviations, rms
-from workbench.verdict.rule import Arithmetic, is_declared, tightest
+from workbench.verdict.rule import is_declared, tightest
 from workbench.verdict.search import Search, would_fail
+from workbench.verdict.weaker import Arithmetic
 
 _HALVINGS = 24
 _WITNESSES = 3

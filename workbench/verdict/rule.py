@@ -1,105 +1,18 @@
 """The rule: which arithmetic, declared or weaker, explains what a kernel gave."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from workbench.numerics import calibration
-from workbench.numerics.formats import ARITHMETIC_FORMATS, BFLOAT16, FLOAT16, FLOAT32
-from workbench.numerics.precision import WINOGRAD, Precision
-from workbench.options import Options
-from workbench.programs.errors import Level, Model
+from workbench.numerics.precision import Precision
+from workbench.programs.errors import Level
 from workbench.programs.mutants import suspects
-from workbench.programs.primitives import Function, Opaque
-from workbench.testcases.oracle import Oracle
-from workbench.testcases.placement import place
 from workbench.verdict import marks
 from workbench.verdict.format_data import has_formats
-from workbench.verdict.narrow_arithmetic import narrower_steps
 from workbench.verdict.observation import Observation, rms
-
-_OPERANDS = (
-    ("operands of 11 bits, TF32 or float16", "tf32", None),
-    ("operands truncated to TF32", "tf32", "truncate"),
-    ("float16 operands", "float16", None),
-    ("bfloat16 operands", "bfloat16", None),
-    ("operands truncated to bfloat16", "bfloat16", "truncate"),
-)
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """An explanation of an error. Any but the declared one has a name."""
-
-    precision: Precision
-    name: str = ""
-    mark: Callable[[Observation], bool] = lambda seen: True
-    emulated: Precision | None = None  # it makes this very error, and not only one as large
-
-    def explains(self, seen: Observation) -> bool:
-        """An excuse does not get the worst order of summation on top."""
-        return seen.is_explained_by(self.precision, Level.UNSORTED if self.name else Level.WORST)
-
-
-def weaker_than(declared: Precision, oracle: Oracle) -> Iterator[Arithmetic]:
-    """Those that could change this program's result, each one step away."""
-    program, model = oracle.program, Model(declared, Level.WORST)
-    products = [node.op for node in program.sums if getattr(node.op, "has_factors", False)]
-
-    def emulable(name: str, **changes: Any) -> Arithmetic:
-        emulated = Precision(**changes)
-        mark = partial(marks.resembles, emulated)
-        return Arithmetic(replace(declared, **changes), name, mark, emulated)
-
-    if model.staging == FLOAT16 and not model.may_spill:
-        yield Arithmetic(replace(declared, intermediates="float16"), "a float16 intermediate")
-    if declared.rounding != "truncate":
-        yield emulable("a truncating store", rounding="truncate")
-    functions = (node.op for node in program.live if isinstance(node.op, Function))
-    inexact = [op.name for op in functions if op.fast is not None]
-    inexact += [n.op.name or "a function" for n in program.live if isinstance(n.op, Opaque)]
-    names = " or ".join(dict.fromkeys(inexact))
-    if names and declared.functions != "fast":
-        yield Arithmetic(replace(declared, functions="fast"), f"a fast approximation of {names}")
-    for name, operands, rounding in _OPERANDS if products else ():
-        format, held = ARITHMETIC_FORMATS[operands], model.intermediates
-        loses = format.epsilon > held.epsilon or format.largest < held.largest / 2
-        if operands != declared.operands and loses:
-            yield emulable(name, operands=operands, rounding=rounding or declared.rounding)
-    for name, changes, mark in narrower_steps(declared, program):
-        yield Arithmetic(replace(declared, **changes), name, mark, Precision(**changes))
-    for format in (
-        each for each in (FLOAT16, BFLOAT16) if each.epsilon > model.accumulator.epsilon
-    ):
-        narrow, is_stored = replace(declared, accumulator=format.name), format == declared.format
-        if program.sums:
-            # bfloat16 is so noisy that it would excuse most things, unless the results are of it.
-            is_rare = format == BFLOAT16 and not is_stored
-            mark = (
-                partial(marks.is_held_in, format)
-                if is_rare
-                else partial(marks.is_in_the_sums, narrow)
-            )
-            yield Arithmetic(narrow, f"a {format.name} accumulator", mark)
-        elif narrow.arithmetic == FLOAT16:
-            yield Arithmetic(narrow, "float16 arithmetic")
-        for accumulator in (FLOAT32, format) if format.epsilon > declared.format.epsilon else ():
-            stored = Precision(storage=format.name, accumulator=accumulator.name)
-            if place(oracle.case, Options(precision=stored)).precision.storage == format.name:
-                what = "operands and results" if accumulator == FLOAT32 else "throughout"
-                stored = replace(stored, operands=format.name if products else None)
-                yield Arithmetic(
-                    stored, f"{format.name} {what}", partial(marks.is_stored_as, stored)
-                )
-    if any(op.dilations for op in products) and declared.algorithm in ("direct", *WINOGRAD):
-        for tile in WINOGRAD[("direct", *WINOGRAD).index(declared.algorithm) :]:
-            mark = partial(marks.has_tiles, int(tile[2]))
-            yield Arithmetic(replace(declared, algorithm=tile), f"Winograd {tile}", mark)
-        if model.intermediates == FLOAT32:  # it loses too little for its tiles to stand out
-            yield Arithmetic(replace(declared, algorithm=WINOGRAD[-1]), "a Winograd transform")
+from workbench.verdict.weaker import Arithmetic, weaker_than
 
 
 def is_declared(declared: Precision, seen: Observation) -> bool:

@@ -12,7 +12,7 @@ from workbench.backends.base import Backend, Job
 from workbench.backends.choose import device_of
 from workbench.backends.devices.cuda_device import WITHOUT_GUARDS
 from workbench.backends.process.pickling import pickled
-from workbench.backends.process.worker import guarded_call
+from workbench.backends.process.serving import guarded_call
 from workbench.backends.user.cuda_kernel import CUDAKernel
 from workbench.errors import Crashed, Unsupported
 from workbench.reports.report import Finding

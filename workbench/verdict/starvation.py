@@ -5,7 +5,7 @@ from functools import partial
 
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.choose import call
-from workbench.backends.process.worker import guarded_call
+from workbench.backends.process.serving import guarded_call
 from workbench.errors import Crashed
 from workbench.reports.report import Finding
 from workbench.tensors.ledger import recording

@@ -10,8 +10,9 @@ import numpy as np
 from workbench.diagnosis.position import listed
 from workbench.errors import WorkbenchError
 from workbench.reports.report import Finding, Report
+from workbench.tensors.strides import contiguous_strides
 from workbench.testcases.function_case import FunctionCase
-from workbench.testcases.spec import Spec, contiguous_strides
+from workbench.testcases.spec import Spec
 
 _LENGTHS = (1, 2, 7, 8, 9, 31, 33, 63, 64, 65, 127, 129, 257, 1025)  # on both sides of likely tiles
 _SMALL = (3, 5, 6, 10, 11, 12, 13, 14, 16, 32, 64)  # for the axes that are not being tried

@@ -19,7 +19,7 @@ import numpy as np
 from workbench.backends.base import Backend, Job, Result
 from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Launch, Run, dimensions
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.errors import Unsupported
 
 PACKAGE = "workbench.kernels.cpu"

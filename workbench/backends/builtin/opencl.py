@@ -14,7 +14,7 @@ from workbench.backends.builtin.planning import plan
 from workbench.backends.builtin.run import Launch, Run, dimensions
 from workbench.backends.devices.opencl_device import OpenCLDevice, find_device
 from workbench.backends.devices.opencl_text import FIRST_LINE
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.errors import Unsupported
 from workbench.tensors.buffer import Buffer
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.base import Job, Ran, Result, Target
-from workbench.backends.process.worker import in_worker
+from workbench.backends.process.serving import in_worker
 from workbench.numerics.arrays import Array, Shape
 from workbench.numerics.formats import FORMATS
 from workbench.tensors.buffer import Buffer

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from workbench.backends.devices import c_text, dwarf
 from workbench.backends.devices.device import DID_NOT_BUILD, Kernel, Source, saved
-from workbench.backends.process.worker import watch
+from workbench.backends.process.serving import watch
 from workbench.errors import Crashed, Unsupported
 
 ENTRY = "workbench_entry"

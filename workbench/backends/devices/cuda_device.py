@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.backends.devices.device import Device, Kernel, Memory, Source
 from workbench.backends.devices.nvrtc import HOW_TO_GET, compiled
-from workbench.backends.process.worker import retire
+from workbench.backends.process.serving import retire
 from workbench.errors import Crashed, Unsupported
 from workbench.tensors.buffer import Buffer
 

@@ -27,7 +27,7 @@ from workbench.backends.devices.opencl_text import FIRST_LINE, buildable, renumb
 from workbench.backends.devices.parameters import Local
 from workbench.backends.devices.pocl_header import with_short_header
 from workbench.backends.devices.work_sizes import misfit
-from workbench.backends.process.worker import in_worker, uncounted
+from workbench.backends.process.serving import in_worker, uncounted
 from workbench.errors import Crashed, Unsupported, memory_limit
 from workbench.tensors.buffer import Buffer
 

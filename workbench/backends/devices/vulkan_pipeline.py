@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.backends.devices.spirv import Binding, Module
 from workbench.backends.devices.vulkan_driver import Driver
-from workbench.backends.process.worker import retire
+from workbench.backends.process.serving import retire
 from workbench.errors import Crashed, Unsupported
 from workbench.numerics.arrays import Shape
 

@@ -16,7 +16,7 @@ from workbench.backends.engines.mnn_file import encoded
 from workbench.backends.engines.mnn_operators import OPERATORS, as_table, built
 from workbench.backends.engines.network import Fed, Network
 from workbench.backends.engines.translated import Translated, installed
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.errors import Crashed, Unsupported
 from workbench.layers.record import Params
 from workbench.numerics.arrays import Array, Shape

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.backends.base import Backend, Blobs, Job, Ran, Result
 from workbench.backends.engines.ncnn_wheel import cpu_traits, extract, is_honoured, new_net, wheel
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.errors import Crashed, Unsupported
 from workbench.files.ncnn_bin import encode_weights
 from workbench.files.ncnn_param import SHAPE_HINTS, Line, format_lines, values_by_id

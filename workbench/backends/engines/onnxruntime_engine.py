@@ -17,7 +17,7 @@ import numpy as np
 from workbench.backends.base import Blobs, Job, Ran, Result
 from workbench.backends.engines.network import Fed, Network
 from workbench.backends.engines.translated import Translated, installed
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FLOAT16, FLOAT32

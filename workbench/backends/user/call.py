@@ -14,10 +14,10 @@ from workbench.errors import Crashed, Unsupported, require, whole_number
 from workbench.numerics.arrays import Array
 from workbench.tensors.buffer import Buffer
 from workbench.tensors.layout import Layout
+from workbench.tensors.strides import contiguous_strides
 from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.narrowing import quantized_output
 from workbench.testcases.placement import weight_formats
-from workbench.testcases.spec import contiguous_strides
 
 _TEXEL = 4  # lanes
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.base import Job, Ran, Result
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.backends.user.lending import Loan, ScaledLoan
 from workbench.backends.user.stretching import stretched
 from workbench.backends.user.triton_launches import Watched, watching

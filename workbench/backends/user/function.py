@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.process.parcel import Parcel
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.backends.user.direct_call import called, library_for
 from workbench.backends.user.triton_launches import watching
 from workbench.errors import Crashed, Raised, WorkbenchError

@@ -8,7 +8,8 @@ from workbench.backends.user.other_arrays import as_cupy, as_jax
 from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array, as_array
 from workbench.tensors.buffer import GUARD
-from workbench.testcases.spec import Spec, contiguous_strides, is_torch
+from workbench.tensors.strides import contiguous_strides
+from workbench.testcases.spec import Spec, is_torch
 
 _ALIGNMENT = 64
 

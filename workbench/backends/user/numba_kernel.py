@@ -17,7 +17,7 @@ from workbench.backends.builtin.numba_cpu import (
 )
 from workbench.backends.devices.device import DID_NOT_BUILD, check_count
 from workbench.backends.process.pickling import pickled
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.backends.user.call import Call, check_functions, own_call
 from workbench.backends.user.stand_in import built_in_launches
 from workbench.errors import Crashed, Unsupported, require

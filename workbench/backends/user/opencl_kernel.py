@@ -10,7 +10,7 @@ from workbench.backends.base import Backend, Job, Result
 from workbench.backends.builtin.opencl import OpenCL, launch_arguments, program
 from workbench.backends.devices.opencl_device import OpenCLDevice, chosen, find_device
 from workbench.backends.devices.work_sizes import as_sizes
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.backends.user.call import Call
 from workbench.backends.user.source_kernel import SourceKernel
 from workbench.backends.user.stand_in import built_in_launches

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from workbench.backends.base import Backend, Job, Result, variable_name
 from workbench.backends.devices.device import Device, Source
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.backends.user.call import Call, check_functions, own_call
 from workbench.errors import Crashed, Unsupported, WorkbenchError, one_of, require
 from workbench.tensors.placement import Placement

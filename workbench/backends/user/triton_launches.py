@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from workbench.backends.process.worker import uncounted
+from workbench.backends.process.serving import uncounted
 from workbench.backends.user.lending import Loan
 from workbench.errors import Raised
 from workbench.numerics.arrays import Array, type_name
