@@ -9,6 +9,7 @@ from tests.formats.quantized_kernels import (
     here,
     linear,
     product_case,
+    q4_0_parts,
     q4_0_product,
     through_q8_0,
 )
@@ -69,6 +70,12 @@ def misreading(format, change):
         ),
         ("q4_K", lambda f: {"mins": f["mins"] * 0}, "is missing"),
         ("q4_K", lambda f: {"scales": np.roll(f["scales"], -1, 1)}, "the block after it"),
+        (
+            "q4_K",
+            lambda f: {name: f[name][:, np.arange(8) ^ 1] for name in ("scales", "mins")},
+            "each pair of blocks has its scales swapped",
+        ),
+        ("q6_K", lambda f: {"scales": f["scales"].view("u1")}, "scales are read as unsigned"),
         ("q5_0", lambda f: {"codes": f["codes"] & 15}, "above the fourth"),
         ("q8_0", lambda f: {"codes": f["codes"].clip(-127)}, "-128 is read as -127"),
         ("q8_0", lambda f: {"codes": f["codes"].view("u1")}, "read as unsigned"),
@@ -123,6 +130,44 @@ def test_a_zero_point_that_is_taken_out_of_a_long_sum_passes():
 
     report = wb.check(product_case("int8_channel_zp", 4096, data="positive"), here(kernel))
     assert report.verdict == "pass", report
+
+
+def test_a_slip_that_two_tensors_share_is_named():
+    def gated(x, up, gate):
+        return linear(x, up) * np.tanh(linear(x, gate))
+
+    def kernel(x, *weights):
+        return gated(
+            x,
+            *(by_gguf(w, "q4_0") + 8 * q4_0_parts(w)[0].repeat(32).reshape(8, 64) for w in weights),
+        )
+
+    weights = wb.tensor((8, 64), "q4_0")
+    report = wb.check(wb.case(gated, (3, 64), weights, weights), here(kernel))
+    assert "in up and gate (q4_0), the zero point of 8 is missing" in str(report), report
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.003, "fail")])
+def test_a_dequantiser_may_return_float16(factor, verdict):
+    case = wb.case(lambda w: w * 1, wb.tensor((4, 64), "q5_1"))
+    report = wb.check(case, here(lambda w: (by_gguf(w, "q5_1") * factor).astype("f2")))
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2"])
+def test_a_kernel_of_float8_may_return_it(format):
+    def adding(rounding, saturate):
+        return here(
+            lambda a, b: wb.round_to(
+                a.astype("f4") + b.astype("f4"), format, rounding, saturate=saturate
+            ).astype(format)
+        )
+
+    case = wb.case(np.add, *[wb.tensor((4, 64), format)] * 2)
+    assert [wb.check(case, adding("nearest", s)).verdict for s in (False, True)] == ["pass"] * 2
+    assert wb.check(case, adding("truncate", True)).verdict == "fail"
+    report = wb.check(wb.case(np.add, (4, 64), (4, 64)), adding("nearest", True))
+    assert report.verdict == "fail" and f'wb.round_to(y, "{format}")' in str(report), report
 
 
 def test_a_block_of_zeros_is_tried():
@@ -210,6 +255,21 @@ def test_the_declaration_hides_no_fault(fault):
     precision = wb.Precision(operands="q8_0")
     report = wb.check(product_case("q4_0", 1024), q4_0_product(**fault), precision=precision)
     assert report.verdict == "fail", report
+
+
+def test_activations_that_are_truncated_fail_and_no_block_is_blamed():
+    kernel = q4_0_product(read=lambda x: wb.round_to(np.nan_to_num(x), "int8_group32", "truncate"))
+    for rows in (1, 3):
+        report = wb.check(
+            product_case("q4_0", rows=rows), kernel, precision=wb.Precision(operands="q8_0")
+        )
+        assert report.verdict == "fail" and report.findings[0].kind != "block_scale", report
+
+
+def test_factors_that_are_cast_to_float8_must_be_declared():
+    kernel = here(lambda *both: linear(*(wb.round_to(x, "float8_e4m3fn") for x in both)))
+    report = wb.check(wb.case(linear, (4, 256), (8, 256)), kernel)
+    assert report.verdict == "fail" and 'operands="float8_e4m3fn"' in str(report), report
 
 
 def test_float8_subnormals_are_tried():

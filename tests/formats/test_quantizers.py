@@ -100,3 +100,35 @@ def test_a_pytorch_reference_gets_a_tensor_back():
     case = wb.case(lambda x: wb.round_to(x.tanh(), "q4_0").relu(), wb.tensor((8, 64), device="cpu"))
     report = wb.check(case, here(lambda x: by_gguf(to_gguf(x.tanh(), "q4_0"), "q4_0").clip(0)))
     assert report.verdict == "pass" and "not recorded" not in str(report), report
+
+
+@pytest.mark.parametrize(
+    ("seen", "verdict"), [(slice(None), "pass"), (slice(1, None), "fail"), (slice(-1), "fail")]
+)
+def test_a_maximum_that_misses_an_end_of_its_block_fails(seen, verdict):
+    def kernel(x):
+        scales = abs(x[:, seen]).max(-1, keepdims=True) / 127
+        return np.rint(x * np.where(scales, 1 / scales, 0)).clip(-127, 127).astype("i1"), scales
+
+    case = quantizer("int8_row", (2, 256))
+    assert wb.check(case, here(kernel), probe=False).verdict == "pass"
+    assert wb.check(case, here(kernel)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("dtype", "verdict"), [("float8_e4m3fn", "pass"), ("float8_e5m2", "fail"), ("float32", "fail")]
+)
+def test_float8_codes_may_come_in_their_own_type(dtype, verdict):
+    def kernel(x):
+        scales = abs(x).max(-1, keepdims=True) / 448
+        return (x * np.where(scales, 1 / scales, 0)).astype(dtype), scales
+
+    assert wb.check(quantizer("float8_e4m3fn_row"), here(kernel)).verdict == verdict
+
+
+def test_nibbles_that_are_written_swapped_are_named():
+    def kernel(x):
+        blocks = to_gguf(x, "q4_0").reshape(-1, 18)
+        return np.hstack([blocks[:, :2], blocks[:, 2:] >> 4 | blocks[:, 2:] << 4])
+
+    assert wb.check(quantizer("q4_0"), here(kernel)).findings[0].kind == "nibbles"

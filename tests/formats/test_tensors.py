@@ -121,3 +121,12 @@ def test_a_kernel_that_changes_the_bytes_fails():
 def test_what_a_format_cannot_hold_is_refused(make, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         make()
+
+
+def test_float8_codes_are_given_as_bytes_or_in_their_own_type():
+    codes, scales = np.uint8([[0x38, 0xC0]]), np.float32([[3]])
+    assert wb.tensor(codes, "float8_e4m3fn").values.tolist() == [[1, -2]]
+    for each in codes, codes.view("float8_e4m3fn"):
+        assert wb.tensor((each, scales), "float8_e4m3fn_row").values.tolist() == [[3, -6]]
+    with pytest.raises(wb.WorkbenchError, match="no code of float4"):
+        wb.tensor(codes, "float4_e2m1fn")

@@ -24,7 +24,6 @@ def read_narrow(path: Path, shape: Shape | None, dtype: str) -> Array:
     data, format = _bytes(path, dtype), scaled_format(dtype)
     if format is None:
         small = SMALL_FLOATS[dtype]
-        require(data.max() < 2**small.bits, f"it has bytes that are no code of {dtype}.")
         shape = shape or data.shape
         _check_count(data, int(np.prod(shape)), shape, dtype)
         return small.decoded(data).astype(np.float32).reshape(shape)

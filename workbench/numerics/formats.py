@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from workbench.errors import require
 from workbench.numerics.arrays import Array
 
 ROUNDINGS = ("nearest", "away", "truncate")
@@ -55,6 +56,7 @@ class Format:
         return self.round(values, rounding, saturate=True).astype(self.name).view(np.uint8)
 
     def decoded(self, codes: Array) -> Array:
+        require(np.all(codes < 2**self.bits), f"Some of the bytes are no code of {self.name}.")
         return codes.astype(np.uint8).view(self.name).astype(np.float64)
 
     def round(self, values: Array, rounding: str | None = None, saturate: bool = False) -> Array:

@@ -1,13 +1,14 @@
 """Scaled formats whose codes, scales and zero points are arrays of their own."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from workbench.numerics.arrays import Array, Shape
-from workbench.numerics.formats import E2M1, E4M3, SMALL_FLOATS, whole
+from workbench.numerics.formats import E2M1, E4M3, SMALL_FLOATS, Format, is_float_type, whole
 from workbench.numerics.scaled import (
     Fields,
     Parts,
@@ -80,6 +81,9 @@ class Planes(Scaled):
             codes = (codes ^ 8).astype(np.int8) - 8
         return {"codes": codes, **dict(zip(self.others, parts[1:], strict=True))}
 
+    def as_codes(self, parts: Sequence[Array]) -> Parts:
+        return (_float8_codes(self.element, parts[0]) if self.element else parts[0], *parts[1:])
+
     def shape_of(self, codes: Array) -> Shape:
         return (*codes.shape[:-1], *(n * 8 // self.width for n in codes.shape[-1:]))
 
@@ -101,6 +105,17 @@ class _TwoScales(Planes):
     @property
     def others(self) -> tuple[str, ...]:
         return "scales", "overall"
+
+    def as_codes(self, parts: Sequence[Array]) -> Parts:
+        return (parts[0], *(_float8_codes(E4M3, each) for each in parts[1:2]), *parts[2:])
+
+
+def _float8_codes(format: Format, part: Array) -> Array:
+    """A number that has no code gets NaN's."""
+    if not is_float_type(part.dtype):
+        return part
+    values = part.astype(np.float64)
+    return format.codes(np.where(format.round(values) == values, values, np.nan))
 
 
 NVFP4 = _TwoScales(

@@ -1,5 +1,6 @@
 """What the scaled formats share: a value is scale × (level − zero point) + minimum."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,10 +73,18 @@ class Scaled:
         """Of the values, from the first of the parts."""
         raise NotImplementedError
 
+    def as_codes(self, parts: Sequence[Array]) -> Parts:
+        """A part that holds float8 codes may come as the numbers that they stand for."""
+        return tuple(parts)
+
     def check(self, shape: Shape, multiple: int | None = None) -> None:
         multiple = multiple or self.block
         require(
-            len(shape) and shape[-1] and shape[-1] % multiple == 0,
+            shape and all(shape),
+            f"{self.name} needs a last axis, and values along it, not shape {shape}.",
+        )
+        require(
+            shape[-1] % multiple == 0,
             f"{self.name} needs a last axis whose length is a multiple of {multiple}, and the"
             f" shape is {shape}.",
         )
@@ -121,7 +130,7 @@ class Scaled:
 
     def checked_parts(self, parts: Parts) -> Parts:
         """A copy, if they have the types and shapes that `encode` gives."""
-        shape = self.shape_of(parts[0])
+        shape, parts = self.shape_of(parts[0]), self.as_codes(parts)
         wanted = self.encode(np.zeros(shape, np.float32))
 
         def described(arrays: Parts) -> str:

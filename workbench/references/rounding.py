@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.numerics.arrays import Array
 from workbench.numerics.catalog import RECORDER, rounded_array
 from workbench.numerics.formats import Format
 from workbench.numerics.scaled import Scaled
@@ -33,6 +34,16 @@ def recording_round_to(tracer: Tracer, traces: bool) -> Iterator[None]:
         yield
     finally:
         RECORDER.reset(token)
+
+
+def stored_in(format: Format, x: Node) -> Node:
+    """Nothing says whether this store saturates, so a value that is too large is left open."""
+    name = f"the cast to {format.name}"
+
+    def stored(values: Array) -> Array:
+        return np.nan_to_num(format.round(values), nan=np.nan, posinf=np.nan, neginf=np.nan)
+
+    return x if getattr(x.op, "name", "") == name else apply(name, stored, x)
 
 
 def _step(x: Node, format: Format | Scaled, rounding: str, saturate: bool) -> Node:

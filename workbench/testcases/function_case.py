@@ -201,9 +201,9 @@ class FunctionCase(Case):
                 updates=(),
                 recordings={None: Recording(program, recording.types, (), notes)},
             )
-        is_quantised = any(
-            np.dtype(s.plain).itemsize == 1 and s.dtype != "bool" for s in self.specs
-        )
+        is_quantised = {bool(s.scaled) for s in self.specs if is_float_type(s.plain)} == {
+            True
+        } or any(np.dtype(s.plain).itemsize == 1 and s.dtype != "bool" for s in self.specs)
         coarsest = max(FORMATS.get(s.dtype, FLOAT32).epsilon for s in self.specs)
 
         def chosen(said: str | None, given: str, y: Array) -> str:

@@ -186,7 +186,7 @@ def tensor(
     A check resizes named axes; `axes` names an example's. Added data stays within `domain`, whose
     end may be an axis's name for indices. `fixed` data is never replaced. A `device` makes it PyTorch's,
     unless it is "cupy" or "jax".
-    In a scaled format such as "q4_0", the example may be the values or the bytes.
+    In a small float, or a scaled format such as "q4_0", the example may be the values or the bytes.
     """
     name = None if dtype is None else format_name("dtype", dtype, _DTYPES)
     if name and scaled_format(name) and (spec := _from_parts(source, name)):
@@ -194,6 +194,8 @@ def tensor(
     else:
         spec = _example(source) if not isinstance(source, str | tuple) else _blank(source)
     spec = _named(spec, axes) if axes is not None else spec
+    if name in SMALL_FLOATS and spec.dtype == "uint8" and spec.values is not None:
+        spec = replace(spec, values=SMALL_FLOATS[name].decoded(spec.values))
     if name is not None:
         spec = _typed(spec, name)
     require(
@@ -289,7 +291,7 @@ def _typed(spec: Spec, dtype: str) -> Spec:
     if format := typed.scaled:
         typed = replace(typed, strides=None, offset=0, requires_grad=False)
         if spec.values is None:
-            format.check(spec.shape if spec.shape[-1:] != (0,) else (format.block,))
+            format.check(tuple(n or format.block for n in spec.shape))
             return typed
         typed = typed.with_parts(format.encode(spec.values))
         return replace(typed, values=held(format, spec.values, typed.values))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The data that is added for a tensor in a narrow format. It is made of that format's own codes."""
+"""The data that is added for a tensor in a narrow format, and for a kernel that quantises."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,13 +8,22 @@ from numpy.random import Generator
 
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import SMALL_FLOATS
+from workbench.numerics.scaled import Scaled
+from workbench.programs.primitives import Quantize
 from workbench.testcases.case import Case
 from workbench.testcases.function_case import FunctionCase
 from workbench.testcases.spec import Spec
 
 
 def has_formats(case: Case) -> bool:
-    return isinstance(case, FunctionCase) and any(s.varies and s.is_narrow for s in case.specs)
+    return isinstance(case, FunctionCase) and (
+        any(s.varies and s.is_narrow for s in case.specs) or bool(_rounded_to(case))
+    )
+
+
+def _rounded_to(case: FunctionCase) -> list[Scaled]:
+    ops = (node.op for node in case.recording.program.live)
+    return list(dict.fromkeys(op.format for op in ops if isinstance(op, Quantize)))
 
 
 def format_data(base: Case) -> Iterator[tuple[str, Case]]:
@@ -30,18 +39,55 @@ def format_data(base: Case) -> Iterator[tuple[str, Case]]:
     if sum("float8" in spec.dtype for spec in base.specs) > 1:  # a sum that cuts loses most here
         inputs = [np.abs(x) if base.varies(i) else x for i, x in enumerate(base.inputs)]
         yield "positive values", base.holding(inputs, {})
+    if any(spec.scaled for spec in base.specs) and not all(s.is_narrow for s in base.specs):
+        inputs = list(map(_under_a_code, base.specs, base.inputs))
+        yield "positive values just under an 8-bit code", base.holding(inputs, {})
+    for format in _rounded_to(base):
+        for i, x in enumerate(base.inputs):
+            is_blocks = x.shape[-1] > 1 and x.shape[-1] % format.block == 0
+            for name, values in _to_quantize(format, x) if is_blocks and base.varies(i) else ():
+                inputs = [*base.inputs[:i], values, *base.inputs[i + 1 :]]
+                yield f"{name} in {base.specs[i].name}", base.holding(inputs, {})
+
+
+def _under_a_code(spec: Spec, x: Array) -> Array:
+    """Activations that lose almost a whole step, all one way, if their quantiser truncates."""
+    if spec.is_narrow or not spec.varies:
+        return np.abs(x)
+    return np.where(np.arange(x.shape[-1]) % 32, np.floor(8 * np.abs(x)) + 15 / 16, 127) / 128
+
+
+def _uneven(format: Scaled, x: Array) -> Iterator[tuple[str, Array]]:
+    """Ordinary blocks all have much the same scale, so one would do for another."""
+    blocks = _blocks(format, x)
+    yield "blocks of unlike scales", x * 2.0 ** -(blocks * 3 % 7)
+    yield "a block of zeros", x * (blocks % 3 != min(1, blocks.max()))
+
+
+def _blocks(format: Scaled, x: Array) -> Array:
+    """For each value, the number of the scale that it takes."""
+    terms = format.terms_of(x)
+    places = np.arange(terms.scales.size).reshape(terms.scales.shape)
+    return np.broadcast_to(terms.spread(places), x.shape)
+
+
+def _to_quantize(format: Scaled, x: Array) -> Iterator[tuple[str, Array]]:
+    """A quantiser goes wrong in finding the ends of a block's range."""
+    yield from _uneven(format, x)
+    blocks = _blocks(format, x)
+    signs, flat = 1 - blocks % 2 * 2, blocks.ravel()
+    yield "blocks of one sign", (np.abs(x) + 1) * signs
+    starts, ends = (np.diff(flat, **{side: -1}) != 0 for side in ("prepend", "append"))
+    for name, places in (("start", starts), ("end", ends)):
+        yield f"a spike at the {name} of each block", x + places.reshape(x.shape) * signs * 4
 
 
 def _of_scaled(spec: Spec, x: Array) -> Iterator[tuple[str, Spec]]:
     format, rng = spec.scaled, np.random.default_rng(3)
     assert format is not None
+    for name, values in _uneven(format, x):
+        yield name, spec.holding(values)
     usual = format.quantize(x)
-
-    groups = format.terms(usual)
-    places = np.arange(groups.scales.size).reshape(groups.scales.shape)
-    # Ordinary blocks all have much the same scale, so one would do for another.
-    yield "blocks of unlike scales", spec.holding(x * groups.spread(2.0 ** -(places * 3 % 7)))
-    yield "a block of zeros", spec.holding(x * groups.spread(places % 3 != min(1, places.max())))
     extremes = {name: _extreme(rng, usual[name], ends) for name, ends in format.ranges.items()}
     yield "the extreme codes", spec.with_parts(format.pack(usual | extremes))
     yield "a tiny scale", spec.holding(x * format.tiny)

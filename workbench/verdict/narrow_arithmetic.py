@@ -20,6 +20,7 @@ from workbench.verdict.observation import Observation
 _ACTIVATIONS = (
     *("q8_0", "q8_K", "int8_row", "int8_row_zp", "int8_tensor", "int8_tensor_zp"),
     *("float8_e4m3fn_row", "float8_e4m3fn_tensor", "mxfp8", "mxfp4", "nvfp4"),
+    *("float8_e4m3fn", "float8_e5m2"),
 )
 _FAST_SUMS = "a tensor core's 22-bit accumulator throughout, as with use_fast_accum"
 
@@ -37,7 +38,7 @@ def narrower_steps(declared: Precision, program: Program) -> Iterator[Step]:
     names = [
         name
         for name in _ACTIVATIONS
-        if any(length % scaled_format(name).block == 0 for length in lengths)  # type: ignore[union-attr]
+        if any(length % getattr(scaled_format(name), "block", 1) == 0 for length in lengths)
     ]
     for name in (name for name in names if name != declared.operands):
         mark = partial(_is_likest, name, names)

@@ -19,7 +19,7 @@ from workbench.tensors.buffer import PLAIN_FILL, Fill
 from workbench.tensors.placement import Placement
 from workbench.testcases.case import Case
 from workbench.testcases.function_case import FunctionCase
-from workbench.testcases.narrowing import decoded_outputs
+from workbench.testcases.narrowing import decoded_outputs, with_narrow_results
 from workbench.testcases.oracle import Oracle, flat, values
 from workbench.testcases.placement import converted, form, place, rounded
 from workbench.verdict.decision import Decision
@@ -75,8 +75,8 @@ class Trial:
         """A kernel that is called as its reference is has a say in what its outputs are."""
         if not (types and isinstance(self.unrounded, FunctionCase)):
             return self
-        case = self.unrounded.answered(outputs, types)
-        shared = self.cached((case.result_types, case.updates), dict[Any, Any])
+        case = with_narrow_results(self.unrounded.answered(outputs, types), types)
+        shared = self.cached((tuple(types), case.result_types, case.updates), dict[Any, Any])
         trial = replace(self, shared=shared)
         trial.unrounded = case
         if "declared" in vars(self):
