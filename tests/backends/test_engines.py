@@ -19,7 +19,9 @@ from workbench.testcases.variations import varied, with_each_choice
 
 pytest.importorskip("onnx")
 PAGE = (Path(__file__).parents[2] / "docs" / "engines.md").read_text("utf-8")
+ROW = re.compile(r"^\| \*\*(.*?)\.\*\*.* \| (.*) \| `(.*)` \|$", re.M)  # title, operators, replay
 ENGINES = {"mnn": "MNN", "onnxruntime": "onnxruntime"}
+NEED_INFINITIES = {"Convolution", "Deconvolution", "ReLU", "LRN"}
 PACKED = {"mnn": 4, "onnxruntime": 16}
 CONV = wb.case("Convolution", (16, 13, 11), num_output=24, kernel_w=3, pad_left=1, bias_term=1)
 
@@ -48,11 +50,7 @@ def section(engine):
 
 
 def listed_operators(engine):
-    return {
-        name
-        for line in re.findall(r"^Operators: (.*?)\.", section(engine), re.M)
-        for name in line.split(", ")
-    }
+    return {name for _, names, _ in ROW.findall(section(engine)) for name in names.split(", ")}
 
 
 def assert_agrees(engine, cases, listed, **options):
@@ -81,12 +79,7 @@ def test_a_translation_means_what_the_layer_does(engine, layer):
     samples, rng = wb.cases(layer), np.random.default_rng(0)
     neighbours = [varied(each, rng) for each in itertools.islice(itertools.cycle(samples), 20)]
     ties = [each.replace(data="ties") for each in (*samples, *with_each_choice(samples))]
-    listed = listed_operators(engine) - {
-        "Convolution",
-        "Deconvolution",
-        "ReLU",
-        "LRN",
-    }  # need infinities
+    listed = listed_operators(engine) - NEED_INFINITIES
     reports = assert_agrees(engine, samples + neighbours + ties, listed, probe=False)
     assert any(each.verdict == "pass" for each in reports)
 
@@ -115,16 +108,15 @@ def test_a_convention_is_not_a_fault(engine, case):
     ("kernel", "size", "algorithm"),
     [
         (3, (32, 36, 36), "Winograd8"),
-        *(pytest.param(k, (32, 20, 20), "Winograd8", marks=pytest.mark.full) for k in (2, 4, 5, 7)),
-        pytest.param(1, (512, 32, 32), "Strassen", marks=pytest.mark.full),
+        *((k, (32, 20, 20), "Winograd8") for k in (2, 4, 5, 7)),
+        (1, (512, 32, 32), "Strassen"),
     ],
 )
-def test_mnns_fast_convolutions_pass_and_a_slip_among_their_noise_does_not(
-    kernel, size, algorithm, full
-):
+@pytest.mark.full
+def test_mnns_fast_convolutions_pass_and_a_slip_among_their_noise_does_not(kernel, size, algorithm):
     device("mnn")
     case = wb.case("Convolution", size, num_output=max(48, size[0]), kernel_w=kernel, data="sparse")
-    report = wb.check(case, "mnn", pack=4, probe=full, memory=None)
+    report = wb.check(case, "mnn", pack=4, memory=None)
     assert (report.verdict, report.arithmetic.algorithm) == ("pass", algorithm), report
     assert wb.judge(case, report.actual[0] * 1.05, precision=report.arithmetic).failed
 
@@ -308,11 +300,10 @@ def test_the_audit_of_onnxruntime_finds_a_fault_and_accuses_nothing_else(tmp_pat
 def faults():
     for engine, name in ENGINES.items():
         text = PAGE.split(f"## Faults in {name} ")[1].split("\n## ")[0]
-        start, *parts = text.split("\n### ")
-        for part in parts:
-            code = "".join(re.findall(r"```py\n(.*?)```", start + part, re.S))
-            (line,) = re.findall("```replay\n(.*)", part)
-            yield pytest.param(engine, line, code, id=f"{engine}: {part.splitlines()[0]}")
+        start, *parts = re.search("```py\n(.*?)```", text, re.S)[1].split("\n\n# ")
+        for (title, _, line), part in zip(ROW.findall(text), parts, strict=True):
+            assert part.startswith(title)
+            yield pytest.param(engine, line, f"{start}\n# {part}", id=f"{engine}: {title}")
 
 
 @pytest.mark.parametrize(("engine", "line", "code"), list(faults()))

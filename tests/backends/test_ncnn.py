@@ -160,7 +160,7 @@ FAULTS = PAGE.split("## Faults in ncnn")[1].split("\n## ")[0]
 
 @pinned
 @pytest.mark.parametrize(
-    "line", re.findall("```replay\n(.*)", FAULTS), ids=lambda line: line[18:50]
+    "line", re.findall(r"`(wb\.check.*)` \|", FAULTS), ids=lambda line: line[18:50]
 )
 def test_each_listed_fault_replays(line):
     report = eval(line, {"wb": wb, "np": np})

@@ -31,6 +31,7 @@ def test_a_layer_gets_the_weights_that_the_format_keeps():
     assert report.verdict == "pass" and 1e-3 < report.input_rounding < 1e-2, report
 
 
+@pytest.mark.full
 def test_a_sweep_is_drawn_explored_and_saved(tmp_path):
     sweep = wb.sweep(layer(), "numba", precision=["fp32", *NAMES], pack=[1])
     assert [each.verdict for each in sweep] == ["pass"] * 6
@@ -56,6 +57,7 @@ def test_a_functions_last_matrix_takes_the_format():
     assert odd.verdict == "skip" and "multiple of 32" in str(odd)
 
 
+@pytest.mark.full
 def test_a_failure_is_drawn_saved_and_shrunk(tmp_path):
     report = wb.check(product_case("q4_0"), q4_0_product(scale=lambda d: d[:, :1]))
     wb.save(report, tmp_path / "report.wb")

@@ -41,7 +41,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("words", FAULTS)
-@pytest.mark.parametrize("read", [lambda x: x, through_q8_0], ids=["float", "q8_0"])
+@pytest.mark.parametrize(
+    "read", [lambda x: x, pytest.param(through_q8_0, marks=pytest.mark.full)], ids=["float", "q8_0"]
+)
 def test_a_misread_block_is_named(words, read):
     kind, fault = FAULTS[words]
     report = wb.check(product_case("q4_0"), q4_0_product(**fault, read=read))
@@ -91,12 +93,16 @@ def misreading(format, change):
         ("nvfp4", lambda f: {"scales": f["scales"][:, ::2]}, "each odd block"),
     ],
 )
+@pytest.mark.full
 def test_other_formats_are_named_too(format, change, words):
     report = wb.check(product_case(format), misreading(format, change))
     assert report.verdict == "fail" and words in report.findings[0].message, report
 
 
-@pytest.mark.parametrize("activations", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "activations",
+    ["float16", *(pytest.param(n, marks=pytest.mark.full) for n in ("float32", "bfloat16"))],
+)
 @pytest.mark.parametrize(
     "format",
     [
@@ -199,6 +205,7 @@ def test_every_set_of_data_is_held_by_the_format():
         ("int8_row", lambda x: wb.round_to(x, "int8_row")),
     ],
 )
+@pytest.mark.full
 def test_quantised_activations_are_named_unless_they_are_declared(operands, read):
     case, kernel = product_case("q4_0", 1024), q4_0_product(read=read)
     report = wb.check(case, kernel)
@@ -209,6 +216,7 @@ def test_quantised_activations_are_named_unless_they_are_declared(operands, read
 
 
 @pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.full
 def test_a_float16_sum_of_each_block_is_part_of_q8_0(rows):
     """llama.cpp's q8_1 keeps one, to multiply by the weights' minimum."""
 
@@ -251,6 +259,7 @@ def test_activations_of_four_bits_must_be_declared():
         {"read": through_q8_0, "scale": last_from_before},
     ],
 )
+@pytest.mark.full
 def test_the_declaration_hides_no_fault(fault):
     precision = wb.Precision(operands="q8_0")
     report = wb.check(product_case("q4_0", 1024), q4_0_product(**fault), precision=precision)

@@ -30,6 +30,7 @@ def test_ggufs_quantisers_pass_as_bytes_and_as_values(format):
 
 
 @pytest.mark.parametrize(("function", "verdict"), [("rint", "pass"), ("trunc", "fail")])
+@pytest.mark.full
 def test_an_opencl_quantiser_writes_the_bytes(function, verdict):
     kernel = wb.opencl_kernel(
         Q8_0.replace("ROUND", function),
@@ -69,6 +70,7 @@ def test_so_may_a_scale(scale, verdict):
 
 
 @pytest.mark.parametrize(("top", "verdict"), [(127, "pass"), (126, "fail")])
+@pytest.mark.full
 def test_a_fused_quantiser_returns_codes_and_scales(top, verdict):
     def reference(x):
         return wb.round_to(x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5), "int8_row")
@@ -95,6 +97,7 @@ def test_overflow_is_as_the_reference_declares():
     assert wb.check(case, here(cast)).verdict == "fail"
 
 
+@pytest.mark.full
 def test_a_pytorch_reference_gets_a_tensor_back():
     pytest.importorskip("torch")
     case = wb.case(lambda x: wb.round_to(x.tanh(), "q4_0").relu(), wb.tensor((8, 64), device="cpu"))

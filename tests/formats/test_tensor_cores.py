@@ -150,6 +150,7 @@ def test_a_promoted_sum_passes_and_a_fast_one_is_named():
 
 @pytest.mark.parametrize("change", [lambda x: x * (np.arange(1024) != 500), lambda x: x * 0.99])
 @pytest.mark.parametrize("precision", ["fp32", FAST])
+@pytest.mark.full
 def test_neither_hides_a_fault(change, precision):
     report = wb.check(float8_case(1024, rows=8), on_a_model(128, change), precision=precision)
     assert report.verdict == "fail", report

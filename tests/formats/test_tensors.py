@@ -63,6 +63,7 @@ def test_small_floats_come_in_their_own_type(format):
     assert report.verdict == "pass", report
 
 
+@pytest.mark.full
 def test_named_axes_stay_whole_blocks():
     specs = wb.tensor("M K"), wb.tensor("N K", "q5_0")
     case = wb.case(linear, *specs, sizes={"M": 2, "N": 4, "K": 96})
@@ -104,7 +105,7 @@ def test_a_kernel_that_changes_the_bytes_fails():
     ("make", "message"),
     [
         (lambda: wb.tensor((4, 48), "q4_0"), "multiple of 32"),
-        (lambda: wb.tensor((), "q4_0"), "multiple of 32"),
+        (lambda: wb.tensor((), "q4_0"), "last axis"),
         (lambda: wb.case(linear, (1, 8), wb.tensor("N K", "q4_K"), sizes={"N": 1, "K": 8}), "256"),
         (lambda: wb.tensor(np.zeros((2, 20), np.uint8), "q4_0"), "has 18 bytes"),
         (

@@ -142,11 +142,6 @@ class Scaled:
         )
         return tuple(np.array(each, order="C") for each in parts)
 
-    def bits(self, shape: Shape) -> float:
-        """For each value, with the scales counted."""
-        zeros = np.zeros(shape, np.float32)
-        return 8 * sum(each.nbytes for each in self.encode(zeros)) / zeros.size
-
 
 def grouped(values: Array, length: int) -> Array:
     return values.reshape(*values.shape[:-1], -1, length)

@@ -42,9 +42,7 @@ _REFUSAL = re.compile(
 
 @cache
 def _modules() -> tuple[Any, Any]:
-    os.environ.setdefault(
-        "ORT_DISABLE_TELEMETRY", "1"
-    )  # or each run would be reported to its maker
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return installed("onnxruntime", "onnxruntime"), installed("onnx", "onnxruntime")
 
 

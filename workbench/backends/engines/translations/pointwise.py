@@ -49,16 +49,14 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "Erf": lambda n, x: n.Erf(x),
     "Dropout": lambda n, x, scale: n.Identity(x) if scale == 1 else n.Mul(x, scale),
 }
-# By activation_type, with the number of activation_params.
-_FUSED = {1: ("ReLU", 0), 2: ("ReLU", 1), 3: ("Clip", 2), 4: ("Sigmoid", 0), 5: ("Mish", 0)} | {
-    6: ("HardSwish", 2)
-}
+# By activation_type from 1, with the number of activation_params.
+_FUSED = (("ReLU", 0), ("ReLU", 1), ("Clip", 2), ("Sigmoid", 0), ("Mish", 0), ("HardSwish", 2))
 
 
 def activated(n: Network, x: Value, p: Params) -> Value:
     if not p.activation_type:
         return x
-    layer, count = _FUSED[p.activation_type]
+    layer, count = _FUSED[p.activation_type - 1]
     return _ACTIVATIONS[layer](n, x, *p.activation_params[:count])
 
 

@@ -15,19 +15,7 @@ from workbench.layers.record import Params
 from workbench.numerics.arrays import Array
 
 # In the order of Reduction's operation.
-_REDUCTIONS = (
-    "Sum",
-    "L1",
-    "SumSquare",
-    "Mean",
-    "Max",
-    "Min",
-    "Prod",
-    "L1",
-    "L2",
-    "LogSum",
-    "LogSumExp",
-)
+_REDUCTIONS = "Sum L1 SumSquare Mean Max Min Prod L1 L2 LogSum LogSumExp"
 
 
 def _inner_product(n: Network, p: Params, x: Array, weight_data: Array, **w: Array) -> Value:
@@ -126,7 +114,7 @@ def _norm(layer: str, n: Network, p: Params, x: Array, **w: Array) -> Value:
 
 
 def _reduction(n: Network, p: Params, x: Array) -> Value:
-    y = n.add(f"Reduce{_REDUCTIONS[p.operation]}", x, reduction.reduced_axes(p, x.shape))
+    y = n.add(f"Reduce{_REDUCTIONS.split()[p.operation]}", x, reduction.reduced_axes(p, x.shape))
     return composed.times(n, y, p.coeff)
 
 
