@@ -1,0 +1,164 @@
+"""Some rows of a large case, as a small case. Its kernel still runs at the full size."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from workbench.numerics.arrays import Array, is_float
+from workbench.numerics.cut import Cut
+from workbench.programs.fingerprint import fingerprint, key_of
+from workbench.programs.graph import Program
+from workbench.programs.slicing import Entangled, Rows, Slice, Slicer
+from workbench.references.recording import Recording
+from workbench.tensors.layout import Layout
+from workbench.tensors.placement import Placement
+from workbench.testcases.case import Case
+from workbench.testcases.function_case import FunctionCase
+from workbench.testcases.oracle import Oracle
+from workbench.testcases.spec import Spec
+
+_LARGE = 1 << 18  # elements of one node
+_SAMPLE = 1 << 19  # as `Slicer.size` counts
+
+
+@dataclass(frozen=True, eq=False)
+class Sampling:
+    """How a program is cut. Its sample has the first and the last rows, where loops go wrong."""
+
+    slicer: Slicer
+    counts: dict[int, int]
+    sample: Slice
+    rows: Rows
+    key: Hashable
+    known: dict[Any, Any] = field(default_factory=dict)  # of the data that is added to the sample
+
+    def around(self, output: int, flat: int) -> Slice:
+        """A part that holds this element."""
+        index = np.unravel_index(flat, self.slicer.program.outputs[output].shape)
+        axes = {axis: self.slicer.axis_in(output, axis) for axis in self.counts}
+        return self.slicer.sliced(
+            {a: self.rows[a] if own is None else np.array([index[own]]) for a, own in axes.items()}
+        )
+
+
+def sampling(whole: Oracle) -> Sampling | None:
+    """None if the case is small, or if each output needs most of the work."""
+    case, program = whole.case, whole.program
+    if program.largest <= _LARGE or program.guards:
+        return None
+    specs = getattr(case, "specs", ())
+    is_plain = all(map(is_float, case.feeds.values())) and not any(case.strides)
+    if not specs and (whole.placement.precision.narrow or not is_plain):
+        return None
+    blocked = tuple((i, len(spec.shape) - 1) for i, spec in enumerate(specs) if spec.scaled)
+    if (found := _sampling(program, blocked)) is None:
+        return None
+    small = Part(whole, found.sample).oracle.case
+    data = [
+        (small.domain(key) if isinstance(key, int) else key) if small.varies(key) else x
+        for key, x in small.feeds.items()
+    ]
+    first = _first_like(found.key, key_of([data, [spec.dtype for spec in specs]]))
+    sample = replace(found.sample, program=first.setdefault("program", found.sample.program))
+    return replace(found, sample=sample, known=first)
+
+
+@lru_cache(maxsize=2)
+def _first_like(*key: Hashable) -> dict[Any, Any]:
+    """The data that is added to a sample owes nothing to the case's own."""
+    return {}
+
+
+@lru_cache(maxsize=2)
+def _sampling(program: Program, whole: tuple[tuple[int, int], ...]) -> Sampling | None:
+    slicer = Slicer(program, whole)
+    counts = slicer.counts(_SAMPLE)
+    if not slicer.is_worth(counts):
+        return None
+    rows = {
+        axis: np.r_[: n // 2, slicer.shape[axis] - n // 2 : slicer.shape[axis]]
+        for axis, n in counts.items()
+    }
+    try:
+        sample = slicer.sliced(rows)
+    except Entangled:
+        return None
+    return Sampling(slicer, counts, sample, rows, fingerprint(sample.program))
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    whole: Oracle
+    slice: Slice
+
+    @cached_property
+    def oracle(self) -> Oracle:
+        cuts, whole = self.slice.outputs, self.whole
+        case = _resized(whole.case, whole.case, lambda key, x: self.cut(key).of(x))
+        case = replace(
+            case,
+            output_shapes=tuple(cut.small for cut in cuts),
+            reference=case.reference or self.slice.program,  # type: ignore[arg-type]
+            strides=(None,) * len(case.inputs),
+            recordings={},
+        )
+        case.recordings[case.fixed_data()] = Recording(self.slice.program, (), (), ())
+        return Oracle(case, resized_placement(whole.placement, case))
+
+    def cut(self, key: int | str) -> Cut:
+        """An input that the program does not read is not cut."""
+        return self.slice.inputs.get(key) or Cut(self.whole.case.feeds[key].shape, {})
+
+    def outputs(self, whole: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(cut.of(y) for cut, y in zip(self.slice.outputs, whole, strict=False))
+
+    def spread(self, small: Case, left: Callable[[int | str], bool] = lambda key: False) -> Case:
+        """The whole case, filled with the small one's data. The inputs that are `left` stay small."""
+        whole = self.whole.case
+
+        def resize(key: int | str, x: Array) -> Array:
+            return x if left(key) else self.cut(key).spread(x)
+
+        return _resized(whole, small, resize, kept=lambda key: not small.varies(key))
+
+
+def _resized(
+    case: Case,
+    source: Case,
+    resize: Callable[[int | str, Array], Array],
+    kept: Callable[[int | str], bool] = lambda key: False,
+) -> Case:
+    """The case with the source's data, resized; but with its own where that is `kept`."""
+    arrays = {k: case.feeds[k] if kept(k) else resize(k, x) for k, x in source.feeds.items()}
+    inputs = [arrays.pop(i) for i in range(len(case.inputs))]
+    if not (isinstance(case, FunctionCase) and isinstance(source, FunctionCase)):
+        return case.holding(inputs, arrays)  # type: ignore[arg-type]
+
+    def resized(i: int, spec: Spec, x: Array) -> Spec:
+        shape = x.shape if spec.shape else ()
+        strides = spec.strides if shape == spec.shape else None
+        parts = tuple(resize(i, each) for each in source.specs[i].parts)
+        # Some rows of a mask may not look like one, so a part's stays as it is.
+        fixed = spec.fixed or (source is case and not (spec.varies and spec.hidden is None))
+        return replace(
+            spec, shape=shape, values=x.reshape(shape), strides=strides, parts=parts, fixed=fixed
+        )
+
+    pairs = enumerate(zip(case.specs, inputs, strict=True))
+    specs = tuple(spec if kept(i) else resized(i, spec, x) for i, (spec, x) in pairs)
+    return replace(case, inputs=tuple(inputs), specs=specs, given_inputs=tuple(inputs))
+
+
+def resized_placement(placement: Placement, case: Case) -> Placement:
+    def resized(layouts: Sequence[Layout], shapes: Any) -> tuple[Layout, ...]:
+        pairs = zip(layouts, shapes, strict=True)
+        return tuple(replace(x, shape=shape, strides=None) for x, shape in pairs)
+
+    return replace(
+        placement,
+        inputs=resized(placement.inputs, case.input_shapes),
+        outputs=resized(placement.outputs, case.output_shapes),
+    )
