@@ -93,6 +93,8 @@ def test_a_translation_means_what_the_layer_does(engine, layer):
         wb.case("BinaryOp", (5, 5), (5,), op_type=1),  # the vector goes down the rows
         wb.case("Gemm", (3, 4), (4, 5), (5,), alpha=2.0),  # alpha scales C too
         wb.case("Pooling", (4, 5, 6), pooling_type=1, kernel_w=2, pad_mode=2),  # it counts padding
+        # ONNX divides a coordinate by 4 / 14, which rounds, and ncnn multiplies it by 3.5.
+        wb.case("Interp", (1, 14, 3), resize_type=2, output_height=4, output_width=67),
         wb.case("LRN", (6, 2, 2), local_size=4),  # an even window leans backwards
         wb.case("Deconvolution", (2, 3, 3), num_output=2, kernel_w=2, output_pad_right=3),
         wb.case("SDPA", (1, 2, 4), (1, 3, 4), (1, 3, 4), [[-np.inf] * 3, [0, 0, 0]], attn_mask=1),

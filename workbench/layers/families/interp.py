@@ -94,12 +94,14 @@ def _shapes(p: Params, shapes: Shapes) -> Shapes:
 def _reach(resize: Resize) -> Array:
     """Each coordinate is off by a rounding of this: the step's, a product's and a sum's together.
 
-    A step that is a small power of two gives exact coordinates in every format.
+    A step of few bits gives exact coordinates in every format. A filter may divide by the step's
+    reciprocal instead, as ONNX does, which is exact only for a power of two.
     """
     index = np.arange(resize.outputs)
     reach = (index + (0.5 if resize.start else 0)) * resize.step
     held = (np.full(resize.outputs, resize.step), index + 0.5, reach, reach - 0.5)
     exact = np.all([FLOAT16.round(values) == values for values in held], axis=0)
+    exact &= resize.taps == 1 or np.frexp(resize.step)[0] in (0, 0.5)
     return np.where(exact, 0, 3 * (reach + abs(resize.start)))[:, None]
 
 
