@@ -68,7 +68,9 @@ def misread_format(fitter: Fitter) -> Finding | None:
 
 def _tensors(oracle: Oracle) -> Iterator[_Tensor]:
     """The inputs in a scaled format, and what the reference rounds to one."""
-    for node in oracle.program.live if isinstance(case := oracle.case, FunctionCase) else ():
+    if not isinstance(case := oracle.case, FunctionCase):
+        return
+    for node in oracle.program.live:
         if isinstance(node.op, Input) and (spec := case.specs[int(node.op.key)]).scaled:
             yield _Tensor(node, spec.name, spec.scaled, spec.scaled.unpack(spec.parts))
         elif isinstance(node.op, Quantize) and not node.shape[-1] % node.op.format.block:
