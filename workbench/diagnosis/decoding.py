@@ -60,7 +60,7 @@ def misread_format(fitter: Fitter) -> Finding | None:
             if fit := trying.best(_suspects(tensors, kind, slips)):
                 return fit.finding
         # If the blocks add much the same to every output, a factor on any of them fits.
-        fits = [fit for x in tensors for each in _rescaled(x) if (fit := trying.best([each]))]
+        fits = [fit for x in tensors for each in _of_one_block(x) if (fit := trying.best(each))]
         if len(fits) == 1:
             return fits[0].finding
     return None
@@ -94,16 +94,17 @@ def _suspects(
             yield replace(first, slip=slip, also=tuple(others))
 
 
-def _rescaled(x: _Tensor) -> Iterator[Mutant]:
-    def of(block: int) -> Mutant:
-        dropped = replace(x.terms, scales=scales * (np.arange(scales.shape[-1]) != block))
-        mutant = x.mutant("block_scale", f"the scale of block {block} of each row is", dropped)
+def _of_one_block(x: _Tensor) -> Iterator[list[Mutant]]:
+    """For each block: that it is dropped, or that its scale is off by any factor."""
 
-        def says(amount: float) -> str:
-            is_dropped = round(amount, 2) == 1
-            return f"{mutant.slip} × {1 - amount:.3g}" + ", as if it were dropped" * is_dropped
-
-        return replace(mutant, says=says)
+    def of(block: int) -> list[Mutant]:
+        without = replace(x.terms, scales=scales * (np.arange(scales.shape[-1]) != block))
+        dropped = x.mutant("term", f"block {block} of each row is dropped", without)
+        scaled = x.mutant("block_scale", f"the scale of block {block} of each row is", without)
+        return [
+            replace(dropped, advice="Check the bounds and the start of the loop over the blocks."),
+            replace(scaled, says=lambda amount: f"{scaled.slip} × {1 - amount:.3g}"),
+        ]
 
     scales = x.terms.scales
     return map(of, x.singled(scales.shape[-1]))

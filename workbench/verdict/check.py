@@ -128,6 +128,8 @@ def _variant(trial: Trial, own: Report, case: FunctionCase, is_a_view: bool) -> 
 def _stretched(trial: Trial) -> Report:
     try:
         return _examined(trial, {"is_added": True, "probe": False, "memory": None})
+    except Raised as error:
+        return _not_run(Unsupported(f"it refused the stretch. {error.cause}"))
     except (Unsupported, Crashed) as error:
         return _not_run(error)
     finally:
@@ -208,7 +210,8 @@ def _not_run(error: Exception) -> Report:
         return Report(verdict="skip", findings=(Finding("skip", str(error)),))
     finding = Finding("crash", error.cause)
     if error.bad_address:
-        finding = Finding("out_of_bounds", f"{error.cause} It used an address outside its buffers.")
+        cause = "It used an address outside its buffers, or one that is not aligned for its type."
+        finding = Finding("out_of_bounds", f"{error.cause} {cause}")
     return Report(verdict="crash", findings=(finding,), log=error.log)
 
 

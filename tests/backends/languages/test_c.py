@@ -54,6 +54,7 @@ def test_each_number_takes_its_declared_type_in_registers_and_on_the_stack(check
     assert checked(source, args=lambda k: [k.x, k.y, *values, None]).verdict == "pass"
 
 
+@pytest.mark.full
 def test_a_static_template_is_reached_without_the_rest_of_its_engine(checked):
     source = """#include <vector>
     void elsewhere();
@@ -110,22 +111,15 @@ def test_a_file_and_its_headers_are_followed(checked, tmp_path):
 def test_a_built_library_is_followed(needs, tmp_path, debug):
     needs("c")
     source, verdicts = TRIPLE.replace("int n", "int n, float gain").replace("3", "gain * N"), []
+    library = tmp_path / "libf.so"
     for n in (1, 2):
-        command = [
-            "cc",
-            "-shared",
-            "-fPIC",
-            f"-DN={n}",
-            *debug,
-            "-xc",
-            "-",
-            "-o",
-            tmp_path / "libf.so",
-        ]
+        command = ["cc", "-shared", "-fPIC", f"-DN={n}", *debug, "-xc", "-", "-o", library]
         subprocess.run(command, input=source, text=True, check=True)
-        kernel = wb.c_kernel(tmp_path / "libf.so", "f", args=lambda k: [*plain(k), 1.5])
+        kernel = wb.c_kernel(library, "f", args=lambda k: [*plain(k), 1.5])
         verdicts.append(wb.check(CASE, kernel).verdict)
     assert verdicts == ["fail", "pass"]
+    report = wb.check(CASE, wb.c_kernel(library, "f", args=lambda k: [*plain(k), 1]))
+    assert ("does not say what f takes" in str(report)) == (not debug)
 
 
 @pytest.mark.full
@@ -172,6 +166,7 @@ def test_an_argument_that_the_reference_updates_is_an_output(checked):
     assert checked(faulty, args=lambda k: [*plain(k), k.inputs[1]], case=case).failed
 
 
+@pytest.mark.full
 def test_a_kernel_that_takes_strides_gets_views(needs):
     needs("c")
     source = """void f(const float *x, float *y, int h, int w, long down, long across) {
@@ -186,3 +181,18 @@ def test_a_kernel_that_takes_strides_gets_views(needs):
     careless = source.replace("* across", "")
     assert [verdict(source, contiguous=False), verdict(careless)] == ["pass", "pass"]
     assert verdict(careless, contiguous=False) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [("-g0 -s", "pass"), ("-Wl,--strip-all", "crash"), ("-fsanitize=address", "skip")],
+)
+def test_no_flag_makes_a_correct_kernel_fail(needs, flags, verdict):
+    needs("c")
+    source = TRIPLE.replace("int n", "int n, double gain").replace("3", "gain")
+    report = wb.check(CASE, wb.c_kernel(source, args=lambda k: [*plain(k), 3], flags=flags))
+    assert report.verdict == verdict, report
+
+
+def test_a_name_that_is_not_in_the_source_is_named(checked):
+    assert "name='g' must be one function of the source" in str(checked(TRIPLE, "g"))
