@@ -189,7 +189,10 @@ def _is_a_slip(declared: Precision, weaker: Arithmetic, seen: Observation) -> bo
     if seen.is_explained_by(declared):
         return False
     # Results that an overflow has wiped out fit any slip that makes them small.
-    independent = min(seen.oracle.independent, np.unique(seen.actual).size)
+    # But a format's tiny scale is tried for just that: a kernel that flushes it gives zeros.
+    independent = seen.oracle.independent
+    if not has_formats(seen.oracle.case):
+        independent = min(independent, np.unique(seen.actual).size)
     fitter, tried = seen.fitter(declared), list(suspects(seen.oracle.program))
     has_long_channels = independent >= calibration.MANY * sum(map(len, seen.outputs))
     return bool(
