@@ -1,5 +1,8 @@
 """Triton's kernels, in its interpreter and on any GPU; and CuPy's and JAX's functions."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -173,3 +176,8 @@ def test_any_tensor_with_dlpack_can_be_returned():
             self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
     assert wb.check(wb.case(lambda x: x * 3, (8,)), lambda x: Foreign(x * 3)).verdict == "pass"
+
+
+def test_triton_can_be_imported_after_opencl_has_been_opened():
+    script = "import workbench as wb; wb.devices(); import triton"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

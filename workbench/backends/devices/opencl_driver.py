@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ def pyopencl() -> Any:
     # Its caches save us nothing, and fail where the home folder is read-only or damaged.
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
     _give_pocl_a_cache()
+    # After PoCL has loaded its LLVM, importing Triton kills the process, and PyTorch imports it unasked.
+    with suppress(Exception):
+        import_module("triton")
     try:
         import pyopencl
     except Exception as error:
