@@ -95,8 +95,8 @@ def jobs(dtype: str) -> Iterator[tuple[str, Any, Any, list[Any], list[str], list
         "dyt",
         ops.LigerDyTFunction.apply,
         lambda x, alpha, gamma, beta: torch.tanh(alpha * x) * gamma + beta,
-        [x, t((1,)), w, w],
-        ["B N"],
+        [t("B 200"), t((1,)), t("200"), t("200")],  # it tunes itself anew for each length
+        ["B 200"],
         [0, 1, 2, 3],
     )
     yield "softmax", ops.LigerSoftmaxFunction.apply, lambda x: x.softmax(-1), [x], ["B N"], [0]
