@@ -29,8 +29,7 @@ from workbench.models.planning.planner import plan
 from workbench.models.tracing import trace
 from workbench.options import PACKS
 from workbench.testcases.text import parse_shapes
-from workbench.views.diff import diff_sections
-from workbench.views.trace_page import plan_sections, trace_sections
+from workbench.views.model_pages import diff_sections, plan_sections, trace_sections
 
 
 def add_commands(commands: Any) -> None:

@@ -73,7 +73,7 @@ class Plan:
     def apply(self, module: Any) -> Any:
         """A copy of the module at the plan's precision, with the kept submodules in float32."""
         require(is_module(module), "apply takes a torch.nn.Module. For a file, use wb.save_model.")
-        from workbench.models.modules.planning import applied, fingerprint
+        from workbench.models.modules.narrowing import applied, fingerprint
 
         self._check(type(module).__name__, fingerprint(module))
         return applied(module, self.options, self.quantization, self.keep)

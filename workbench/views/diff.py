@@ -1,25 +1,20 @@
-"""Pictures of a diff, and the sections of its page."""
-
-from collections.abc import Iterator
+"""The picture of a diff."""
 
 import numpy as np
 
 from workbench.errors import require
 from workbench.models.diffing.result import Diff
 from workbench.views.figures import Picture
-from workbench.views.page import Section
 from workbench.views.trace import (
     BLUE,
     LEGEND,
     ORANGE,
     RED,
-    layer_figure,
     layer_panels,
     name_layers,
     point_out,
     title,
 )
-from workbench.views.trace_page import table_section
 
 _LEAST = 1e-9  # float64 against float64 is often exact, which a logarithmic axis cannot show
 
@@ -47,12 +42,3 @@ def diff_figure(diff: Diff) -> Picture:
         layer_panels(figure, panels, diff[shown].own, "own")
     axes.legend(**LEGEND)
     return figure
-
-
-def diff_sections(diff: Diff) -> Iterator[Section]:
-    yield Section("", figure=diff_figure(diff) if diff.rows else None, text=str(diff))
-    for row in diff.losses[1:3]:
-        yield Section(row.name, figure=layer_figure(row))
-    if diff.rows:
-        columns = ("own_error", "accumulated_error", "effect", "layer", "source")
-        yield table_section("Every pair", diff.to_frame(), columns)

@@ -21,8 +21,7 @@ def save_page(result: Any, path: Any) -> None:
 
 
 def _page(result: Any) -> tuple[str, Iterable[Section]]:
-    from workbench.views.diff import diff_sections
-    from workbench.views.trace_page import plan_sections, trace_sections
+    from workbench.views.model_pages import diff_sections, plan_sections, trace_sections
 
     match result:
         case Trace():

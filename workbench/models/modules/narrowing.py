@@ -1,5 +1,6 @@
 """A module as `.half()` or `.bfloat16()` leaves it, but with some submodules in float32."""
 
+import zlib
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench.errors import require
-from workbench.models.modules.calls import array, copied, is_real, mapped, submodules
+from workbench.models.modules.calls import array, copied, is_real, mapped, name_of, submodules
 from workbench.models.quantization import Quantization
 from workbench.numerics.arrays import Array
 from workbench.numerics.precision import Precision
@@ -189,3 +190,23 @@ def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def unrounded(x: Any) -> Any:
     wide, version = getattr(x, _UNROUNDED, (None, None))
     return wide if wide is not None and version == x._version else x
+
+
+def fingerprint(module: torch.nn.Module) -> str:
+    """Of its structure, so that a plan outlasts fine-tuning."""
+    parts = [(name, name_of(part)) for name, part in module.named_modules()]
+    shapes = [(name, tuple(w.shape)) for name, w in module.named_parameters(remove_duplicate=False)]
+    return f"{zlib.crc32(repr((parts, shapes)).encode()):08x}"
+
+
+def applied(
+    module: torch.nn.Module,
+    options: Options,
+    quantization: Quantization | None,
+    keep: Collection[str],
+) -> torch.nn.Module:
+    low = Narrowed(module, dtype_for(options), quantization)
+    low.keep(keep, rounds_inputs=True)
+    for w in low.module.parameters():  # a kept one is still the original's
+        w.data = w.data.clone()
+    return low.module

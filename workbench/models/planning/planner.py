@@ -133,8 +133,8 @@ def _for_module(
     module: Any, inputs: Any, backend: Any, options: Any, quantization: Any, calibration: Any
 ) -> Prepared:
     from workbench.models.modules.calls import calls
-    from workbench.models.modules.planning import ModuleSubject
     from workbench.models.modules.tracing import for_module
+    from workbench.models.planning.modules import ModuleSubject
 
     require(
         backend == "reference" and len(options) == 1,

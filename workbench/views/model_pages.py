@@ -1,8 +1,9 @@
-"""The sections of a trace's or a plan's HTML page."""
+"""The sections of the HTML page of a trace, a plan or a diff."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from workbench.models.diffing.result import Diff
 from workbench.models.plan import Plan
 from workbench.models.trace import Trace
 from workbench.views.heatmap import heatmap
@@ -24,10 +25,10 @@ def trace_sections(trace: Trace) -> Iterator[Section]:
         yield Section(name, figure=heatmap(trace, layer=name), text=trace[name].finding)
     for name, report in trace.reports.items():
         yield report_section(report, f"The fault in {name}")
-    yield table_section("Every layer", trace.to_frame(), _COLUMNS)
+    yield _table("Every layer", trace.to_frame(), _COLUMNS)
 
 
-def table_section(heading: str, frame: Any, columns: Sequence[str]) -> Section:
+def _table(heading: str, frame: Any, columns: Sequence[str]) -> Section:
     """Long names wrap and empty columns go, so that the errors are in view."""
     columns = [
         name for name in columns if frame[name].fillna("").map(bool).any() or "error" in name
@@ -40,3 +41,12 @@ def table_section(heading: str, frame: Any, columns: Sequence[str]) -> Section:
 
 def plan_sections(plan: Plan) -> Iterator[Section]:
     yield Section("", figure=heatmap(plan) if plan.effects else None, text=str(plan))
+
+
+def diff_sections(diff: Diff) -> Iterator[Section]:
+    yield Section("", figure=heatmap(diff) if diff.rows else None, text=str(diff))
+    for row in diff.losses[1:3]:
+        yield Section(row.name, figure=heatmap(diff, layer=row.name))
+    if diff.rows:
+        columns = ("own_error", "accumulated_error", "effect", "layer", "source")
+        yield _table("Every pair", diff.to_frame(), columns)

@@ -1,6 +1,5 @@
 """A module as the subject of a plan."""
 
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,33 +18,13 @@ from workbench.models.modules.calls import (
     submodules,
     widest,
 )
-from workbench.models.modules.narrowing import Narrowed, dtype_for, matrices
+from workbench.models.modules.narrowing import Narrowed, dtype_for, fingerprint, matrices
 from workbench.models.modules.tracing import device_of, notes_on
 from workbench.models.modules.watching import Watch
 from workbench.models.planning.subject import LARGE, Subject, Units
 from workbench.models.quantization import Quantization
 from workbench.models.steps import Blobs
 from workbench.options import Options
-
-
-def fingerprint(module: torch.nn.Module) -> str:
-    """Of its structure, so that a plan outlasts fine-tuning."""
-    parts = [(name, name_of(part)) for name, part in module.named_modules()]
-    shapes = [(name, tuple(w.shape)) for name, w in module.named_parameters(remove_duplicate=False)]
-    return f"{zlib.crc32(repr((parts, shapes)).encode()):08x}"
-
-
-def applied(
-    module: torch.nn.Module,
-    options: Options,
-    quantization: Quantization | None,
-    keep: Collection[str],
-) -> torch.nn.Module:
-    low = Narrowed(module, dtype_for(options), quantization)
-    low.keep(keep, rounds_inputs=True)
-    for w in low.module.parameters():  # a kept one is still the original's
-        w.data = w.data.clone()
-    return low.module
 
 
 class ModuleSubject(Subject):
