@@ -130,7 +130,7 @@ def test_mistakes_are_named(keywords, message):
 @pytest.mark.parametrize(("precision", "share"), [("bf16s", 0.8), ("bf16s", 0.1), ("q4_0", 0.6)])
 def test_an_applied_plan_gives_its_error(precision, share, is_large, monkeypatch, tmp_path):
     if is_large:
-        monkeypatch.setattr("workbench.models.modules.planning.LARGE", 0)
+        monkeypatch.setattr("workbench.models.planning.modules.LARGE", 0)
     model, x = nn.Sequential(Block(), Block()), tokens()
     before = wb.trace(model, x, precision=precision).error
     plan = wb.plan(model, x, precision=precision, target=share * before)

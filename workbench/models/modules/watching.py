@@ -47,6 +47,11 @@ class Watch(TorchDispatchMode):
         self._stack: list[tuple[Key, Visit]] = []
         self._is_ours = False
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or PyTorch imports its compiler and Triton: seconds, and a crash once PoCL has built here."""
+        return False
+
     @contextmanager
     def over(self, parts: Mapping[str, torch.nn.Module]) -> Iterator[dict[Key, Visit]]:
         with ExitStack() as hooks:
