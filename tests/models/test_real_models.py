@@ -54,6 +54,7 @@ def test_the_int8_model_agrees_with_ncnn_layer_by_layer(real, size):
     trace = wb.trace(model, x[:, :size, :size], precision="fp32", backend="ncnn", pack=1)
     assert {row.verdict for row in trace.rows[1:]} <= {"pass", "warn"}, trace
     assert sum(row.precision == "int8" for row in trace) > 100
+    assert max(row.own_error for row in trace) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from workbench.backends.base import Backend
 from workbench.errors import KernelError
 from workbench.models.graph import Node, Outputs
 from workbench.models.quantization import Quantization, Quantizer
-from workbench.models.steps import EXACT, emulated, nothing_ran, runner, step
+from workbench.models.steps import EXACT, emulated, for_kernels, nothing_ran, runner, step
 from workbench.models.trace import VERDICTS
 from workbench.numerics.formats import FORMATS
 from workbench.options import Options
@@ -97,7 +97,7 @@ class Kernels(Device):
         reports = []
 
         def run_case(case: Case, options: Options) -> Outputs:
-            reports.append(check(case, self.backend, **options.changed()))
+            reports.append(check(for_kernels(case), self.backend, **options.changed()))
             if not reports[-1].actual:
                 return emulated(node, case, self.storing(options))
             dtype = case.record.output_dtype(case.params, case.dtype)

@@ -119,7 +119,13 @@ def runner(backend: Backend) -> Runner | None:
     """None stands for emulation. A runner raises KernelError where the back end gives no outputs."""
     if backend == REFERENCE:
         return None
-    return lambda case, options: run(case, backend, **options.changed())
+    return lambda case, options: run(for_kernels(case), backend, **options.changed())
+
+
+def for_kernels(case: Case) -> Case:
+    """Exact and emulated blobs are in float64, which an engine would read as twice as many floats."""
+    inputs = [x.astype(np.float32) if x.dtype == np.float64 else x for x in case.inputs]
+    return case.holding(inputs, case.weights)
 
 
 def step(
