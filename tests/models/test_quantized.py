@@ -194,3 +194,29 @@ def test_calibration_sets_the_scales_and_outliers_are_shown(tmp_path):
 def test_mistakes_are_named(small, x, keywords, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.trace(small, x, **keywords)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_reshaped_output_is_paired_and_each_loss_counted_once(tmp_path, form):
+    nodes = [
+        node("Conv", "x,w", "a"),
+        node("Transpose", "a", "b", perm=[0, 2, 3, 1]),
+        node("Reshape", "b,shape"),
+    ]
+    x = normal(4, 3, 12, 12)
+    source = saved(tmp_path / "net.onnx", nodes, x, w=normal(8, 3, 1, 1), shape=np.int64([-1, 8]))
+    found = wb.diff(source, quantised(source, form), x)
+    assert (found.first_divergence, found.notes) == (None, ())
+    assert form == "QDQ" or [row.layer for row in found.losses] == ["QLinearConv"]
+
+
+def test_quick_bf16_runs_keep_the_meaning_of_an_old_opset(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.models.planning.graphs.LARGE", 0)
+    nodes = [node("MatMul", "x,w", "a"), node("Softmax", "a", "b"), node("MatMul", "b,v")]
+    x = normal(2, 5, 32)
+    path = saved(tmp_path / "net.onnx", nodes, x, w=normal(32, 8) / 6, v=normal(8, 4))
+    proto = onnx.load(path)
+    proto.opset_import[0].version = 11  # whose Softmax is over all the axes but the first
+    onnx.save(proto, path)
+    plan = wb.plan(wb.load_model(path), x, precision="bf16s", target=0.5)
+    assert "onnxruntime" in plan.device and 1e-4 < plan.error < 0.02

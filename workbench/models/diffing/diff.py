@@ -169,7 +169,11 @@ def _rows(
 def _effects(pairing: Pairing) -> dict[str, float]:
     """The source's output error, with one quantised layer's own error put into it."""
     source, effects = pairing.source, {}
-    lossy = [(y, each) for y, each in pairing.pairs.items() if each.is_quantized]
+    lossy = [
+        (y, each)
+        for y, each in pairing.pairs.items()
+        if each.is_quantized and not _only_widens(pairing, y)
+    ]
     for blob, each in sorted(lossy, key=lambda item: -item[1].match.error)[:_EFFECTS]:
         exact = source.blobs[each.match.key]
         places = each.match.laid_out(np.arange(exact.size).reshape(exact.shape), each.values.shape)
@@ -179,6 +183,13 @@ def _effects(pairing: Pairing) -> dict[str, float]:
             blobs = source.with_changed(each.match.key, values)
             effects[blob] = measure.worst_error([source.blobs], [blobs], source.model.outputs)
     return effects
+
+
+def _only_widens(pairing: Pairing, blob: str) -> bool:
+    """Its error is that of the integers that it reads, which has been counted."""
+    converted = pairing.converted
+    *before, node = converted.behind([blob], lambda x: x != blob and x in pairing.pairs)
+    return node.layer == "DequantizeLinear" and all(map(is_move, before))
 
 
 def _notes(pairing: Pairing) -> Iterator[str]:

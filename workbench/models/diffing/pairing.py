@@ -83,7 +83,7 @@ class Pairing:
         tolerance = _MARGIN * distance(y, shaken) + _FLOOR + 100 * self._noise
         self.tolerances[blob] = tolerance = min(tolerance, 0.05)
         if matches := self.pool.near(y, tolerance, _COPIES):
-            same = [each for each in matches if each.error <= 1.01 * matches[0].error + 1e-12]
+            same = _copies(matches)
             new = [each for each in same if each.key not in self.found] or same
             self.found.update(each.key for each in same)
             self.pairs[blob] = Paired(new[0], y)
@@ -97,6 +97,10 @@ class Pairing:
         # A blob that was found already is met again only as its own quantised copy.
         is_copy = node.layer == "DequantizeLinear"
         matches = self.pool.near(values, RELATED, among=lambda x: is_copy or x not in self.found)
+        if matches and blob in self.converted.model.outputs:
+            # The source may reshape those values before it hands them out.
+            ends = self.pool.near(values, RELATED, 1, self.source.model.outputs.__contains__)
+            matches = _copies([*ends, *matches])
         if matches and not self._gets_nearer(blob, values, matches[0]):
             self.pairs[blob] = Paired(matches[0], values, is_quantized=True)
             self.found.add(matches[0].key)
@@ -122,3 +126,9 @@ class Pairing:
 
     def expected(self, match: Match, like: Array) -> Array:
         return match.laid_out(self.source.blobs[match.key], like.shape)
+
+
+def _copies(matches: list[Match]) -> list[Match]:
+    """The nearest, and those that hold the same values."""
+    least = min(each.error for each in matches)
+    return [each for each in matches if each.error <= 1.01 * least + 1e-12]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper, numpy_helper, version_converter
+from onnx import TensorProto, defs, helper, numpy_helper, version_converter
 
 from workbench.errors import Unsupported
 from workbench.models.graph import INPUT
@@ -26,6 +26,8 @@ from workbench.options import Options
 
 _TYPES = {"float16": TensorProto.FLOAT16, "bfloat16": TensorProto.BFLOAT16}
 _BFLOAT16_OPSET = 13
+_STANDARD = ("", "ai.onnx")  # domains
+_QUANTIZED = "the quantised input"
 _FED = 1024  # elements. A larger weight is fed as an input, so that no session copies it.
 # Their outputs are among their inputs' values, so they are rounded if those are.
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Concat", "Slice")
@@ -87,7 +89,6 @@ class Pieces:
             for node in self.nodes
             if any(self.types[x] == np.float32 for x in (*node.inputs, *node.outputs))
         }
-        self._cuts: list[list[Any]] = []
         self.cut({})
 
     def cut(self, units: Units) -> None:
@@ -146,9 +147,6 @@ class Pieces:
         return _Session(session, body.fed, list(body.inputs), outputs)
 
 
-_QUANTIZED = "the quantised input"
-
-
 class _Body:
     """The nodes of a piece. With `to`, each float that is read or written goes through that type."""
 
@@ -204,9 +202,8 @@ def _built(body: _Body, outputs: list[str], original: Any) -> Any:
     )
     versions = original.opset_import
     model = helper.make_model(graph, opset_imports=versions, ir_version=max(original.ir_version, 7))
-    opset = max(each.version for each in versions if each.domain in ("", "ai.onnx"))
-    if body.to == TensorProto.BFLOAT16 and opset < _BFLOAT16_OPSET:
-        model = version_converter.convert_version(model, _BFLOAT16_OPSET)
+    if body.to == TensorProto.BFLOAT16:
+        model = _with_bfloat16(model)
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.log_severity_level = 4
@@ -215,6 +212,24 @@ def _built(body: _Body, outputs: list[str], original: Any) -> Any:
     return onnxruntime.InferenceSession(
         model.SerializeToString(), settings, ["CPUExecutionProvider"]
     )
+
+
+def _with_bfloat16(model: Any) -> Any:
+    """In an opset that has it. The converter is slow, and most operators did not change on the way."""
+    opset = next(each for each in model.opset_import if each.domain in _STANDARD)
+    if opset.version >= _BFLOAT16_OPSET:
+        return model
+    kinds = {node.op_type for node in model.graph.node if node.domain in _STANDARD}
+    if any(_signature(kind, opset.version) != _signature(kind, _BFLOAT16_OPSET) for kind in kinds):
+        return version_converter.convert_version(model, _BFLOAT16_OPSET)
+    opset.version = _BFLOAT16_OPSET
+    return model
+
+
+def _signature(kind: str, opset: int) -> Any:
+    schema = defs.get_schema(kind, opset)
+    defaults = {name: each.default_value for name, each in schema.attributes.items()}
+    return [each.name for each in schema.inputs], defaults, schema.deprecated
 
 
 def _multiply_adds(node: Any, blobs: Blobs) -> int:
