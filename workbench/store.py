@@ -97,7 +97,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     """Write a case, report, sweep, trace, plan or diff. An old file is replaced only by a whole new one."""
     require(
         isinstance(result, _RESULTS),
-        f"save takes a case, report, sweep, trace or plan, not {type(result).__name__}.",
+        f"save takes a case, report, sweep, trace, plan or diff, not {type(result).__name__}.",
     )
     path = as_path("path", path)
     # A zip has its first member's name at byte 30. A damaged result is known by its suffix.

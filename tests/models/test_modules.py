@@ -151,5 +151,5 @@ def test_a_plan_for_accuracy_keeps_only_the_layer_that_overflows():
         return (expected.argmax(-1) == actual.argmax(-1)).mean()
 
     plan = wb.plan(Block(casts=False), tokens(1000), target=0.95, metric=agreement)
-    assert (plan.keep, plan.is_score) == (("norm",), True)
+    assert (plan.keep, plan.higher_is_better) == (("norm",), True)
     assert max(plan.effects, key=plan.effects.get) == "norm"

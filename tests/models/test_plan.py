@@ -124,7 +124,7 @@ def test_the_search_keeps_a_pair_that_helps_only_together():
 
 def test_a_metric_may_be_a_score_or_a_loss(small, x):
     before = wb.plan(small, x, precision="q4_0", target=0.5, metric=cosine)
-    assert before.keep == () and before.is_score and min(before.effects.values()) > 0
+    assert before.keep == () and before.higher_is_better and min(before.effects.values()) > 0
     target = (1 - before.error) / 3
     score = wb.plan(small, x, precision="q4_0", target=1 - target, metric=cosine)
     loss = wb.plan(small, x, precision="q4_0", target=target, metric=lambda *y: 1 - cosine(*y))

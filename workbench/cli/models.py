@@ -29,7 +29,7 @@ from workbench.models.planning.planner import plan
 from workbench.models.tracing import trace
 from workbench.options import PACKS
 from workbench.testcases.text import parse_shapes
-from workbench.views.model_pages import diff_sections, plan_sections, trace_sections
+from workbench.views.saved_page import page_of
 
 
 def add_commands(commands: Any) -> None:
@@ -58,7 +58,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--candidates", nargs="+", metavar="PATTERN", help="all that may be kept")
     parser.add_argument("--save", type=output_path, help="write the model with the plan in it")
     parser = add_command(commands, "diff", _diff, "net.onnx net.param input.npy --html diff.html")
-    parser.add_argument("model", metavar="source", help="an .onnx or .param file")
+    parser.add_argument("source", help="an .onnx or .param file")
     parser.add_argument("converted", help="another, made from it")
     _add_inputs(parser)
     add_html(parser)
@@ -107,14 +107,10 @@ def _add_inputs(parser: Any) -> None:
 
 def _diff(arguments: Namespace) -> int:
     """Find the first layer at which a converted or quantised model departs from its source."""
-    source, converted = load_model(arguments.model), load_model(arguments.converted)
+    source, converted = load_model(arguments.source), load_model(arguments.converted)
     require(arguments.inputs, f"Give a file for each of {list(source.inputs)}.")
     result = diff(source, converted, _samples(source, arguments, arguments.inputs))
-    show(arguments, result, result.to_dict())
-    if arguments.html:
-        write_report(
-            arguments.html, f"{converted.name} against {source.name}", diff_sections(result)
-        )
+    _present(arguments, result)
     return PASSED if result.first_divergence is None else FAILED
 
 
@@ -131,9 +127,7 @@ def _trace(arguments: Namespace) -> int:
         layout=arguments.layout,
         **options,
     )
-    show(arguments, result, result.to_dict())
-    if arguments.html:
-        write_report(arguments.html, f"Trace of {model.name}", trace_sections(result))
+    _present(arguments, result)
     warned = arguments.strict and any(row.verdict == "warn" for row in result)
     return FAILED if result.first_fault or result.first_overflow or warned else PASSED
 
@@ -151,13 +145,17 @@ def _plan(arguments: Namespace) -> int:
         candidates=arguments.candidates,
         **options,
     )
-    show(arguments, result, result.to_dict())
-    if arguments.html:
-        write_report(arguments.html, f"Plan for {model.name}", plan_sections(result))
+    _present(arguments, result)
     if arguments.save and result.met:
         save_model(model, arguments.save, plan=result)
         print(f"Wrote {arguments.save}", file=sys.stderr)
     return PASSED if result.met else FAILED
+
+
+def _present(arguments: Namespace, result: Any) -> None:
+    show(arguments, result, result.to_dict())
+    if arguments.html:
+        write_report(arguments.html, *page_of(result))
 
 
 def _loaded(arguments: Namespace) -> tuple[Graph, list[Sample] | None, dict[str, Any]]:

@@ -45,7 +45,7 @@ class Plan:
     runs: int
     quantization: Quantization | None = None
     metric: str = ""
-    is_score: bool = False  # higher is better
+    higher_is_better: bool = False
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
     holdout_error: float | None = None
     fingerprint: str = ""  # of the model
@@ -57,7 +57,7 @@ class Plan:
         return self._meets(self.error)
 
     def _meets(self, value: float) -> bool:
-        return value >= self.target if self.is_score else value <= self.target
+        return value >= self.target if self.higher_is_better else value <= self.target
 
     @property
     def precision(self) -> str:
@@ -84,7 +84,7 @@ class Plan:
             f"The plan was made for another model, {self.name}: its layers or weights are not"
             f" those of this {name}.",
         )
-        require(self.met, "The plan does not meet its target, even with every layer in fp32.")
+        require(self.met, "The plan does not meet its target, even with every candidate in fp32.")
 
     def to_dict(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if not each.metadata}
@@ -95,7 +95,7 @@ class Plan:
     def headline(self) -> str:
         target = f"{100 * self.target:.3g}%"
         if self.metric:
-            target = f"{self.metric} {'≥' if self.is_score else '≤'} {self.target:g}"
+            target = f"{self.metric} {'≥' if self.higher_is_better else '≤'} {self.target:g}"
         return f"PLAN  {self.name}   {self.backend}, {self.precision}, target {target}"
 
     def _worded(self, value: float) -> str:
@@ -105,7 +105,9 @@ class Plan:
         how = "emulated" if self.backend == REFERENCE.name else f"measured on {self.backend}"
         what, after = self.metric or "error", f"{self._worded(self.error)} ({how})"
         if not self.met:
-            lines = [f"The target cannot be met: with every layer in fp32 the {what} is {after}."]
+            lines = [
+                f"The target cannot be met: with every candidate in fp32 the {what} is {after}."
+            ]
         elif not self.keep:
             lines = [f"No layer needs fp32: the {what} is {after}."]
         else:

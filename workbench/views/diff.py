@@ -4,17 +4,17 @@ import numpy as np
 
 from workbench.errors import require
 from workbench.models.diffing.result import Diff
-from workbench.views.figures import Picture
-from workbench.views.trace import (
+from workbench.views.along_layers import (
     BLUE,
     LEGEND,
     ORANGE,
     RED,
-    layer_panels,
     name_layers,
     point_out,
     title,
 )
+from workbench.views.figures import Picture
+from workbench.views.layer_errors import layer_panels
 
 _LEAST = 1e-9  # float64 against float64 is often exact, which a logarithmic axis cannot show
 

@@ -13,12 +13,12 @@ from workbench.tensors.mat import Mat
 
 
 def heatmap(result: Any, /, **choices: Any) -> Any:
-    """A matplotlib figure of a report, a sweep or a trace; or of a Mat's memory, or several Mats'.
+    """A matplotlib figure of a report, sweep, trace, plan or diff; or of one or several Mats' memory.
 
     `metric` is "budget", "raw", "relative", "ulp" or "signed"; for a sweep, "time" plots error against
     speed. For a report, `output`, `channel` and `depth` choose the plane, which is otherwise the worst.
     An axis's name for `channel` or `depth` says which axis is drawn as that.
-    For a trace, `metric` is "own" or "accumulated", and `layer` opens one layer's channels.
+    For a trace, `metric` is "own" or "accumulated". For a trace or a diff, `layer` opens one layer.
     """
     draw = _drawing.dispatch(type(result))
     known_names("choice for this heatmap", choices, draw.__kwdefaults__ or ())
@@ -28,7 +28,7 @@ def heatmap(result: Any, /, **choices: Any) -> Any:
 @singledispatch
 def _drawing(result: Any, /) -> Any:
     raise WorkbenchError(
-        f"heatmap draws a report, a sweep, a trace or a Mat, not {type(result).__name__}."
+        f"heatmap draws a report, sweep, trace, plan, diff or Mat, not {type(result).__name__}."
     )
 
 
@@ -65,7 +65,8 @@ def _mats(mats: Mat | list, /) -> Any:
 
 @_drawing.register
 def _trace(trace: Trace, /, *, layer: str | None = None, metric: str = "own") -> Any:
-    from workbench.views.trace import TracePanels, layer_figure
+    from workbench.views.layer_errors import layer_figure
+    from workbench.views.trace import TracePanels
 
     require(
         layer is None or metric == "own",
@@ -76,7 +77,7 @@ def _trace(trace: Trace, /, *, layer: str | None = None, metric: str = "own") ->
 
 @_drawing.register
 def _plan(plan: Plan, /) -> Any:
-    from workbench.views.trace import plan_figure
+    from workbench.views.plan import plan_figure
 
     return plan_figure(plan)
 
@@ -84,6 +85,6 @@ def _plan(plan: Plan, /) -> Any:
 @_drawing.register
 def _diff(diff: Diff, /, *, layer: str | None = None) -> Any:
     from workbench.views.diff import diff_figure
-    from workbench.views.trace import layer_figure
+    from workbench.views.layer_errors import layer_figure
 
     return diff_figure(diff) if layer is None else layer_figure(diff[layer])

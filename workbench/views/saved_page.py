@@ -10,6 +10,7 @@ from workbench.models.plan import Plan
 from workbench.models.trace import Trace
 from workbench.reports.report import Report
 from workbench.reports.results import Sweep
+from workbench.views.model_pages import diff_sections, plan_sections, trace_sections
 from workbench.views.page import Section, check_page, report_section, sweep_sections, write_page
 
 
@@ -17,12 +18,11 @@ def save_page(result: Any, path: Any) -> None:
     """Write a report, sweep, trace, plan or diff as one HTML file, with its pictures in it."""
     path = as_path("path", path)
     check_page(path)
-    write_page(path, *_page(result))
+    write_page(path, *page_of(result))
 
 
-def _page(result: Any) -> tuple[str, Iterable[Section]]:
-    from workbench.views.model_pages import diff_sections, plan_sections, trace_sections
-
+def page_of(result: Any) -> tuple[str, Iterable[Section]]:
+    """Its title and sections."""
     match result:
         case Trace():
             return f"Trace of {result.name}", trace_sections(result)

@@ -7,9 +7,11 @@ import ipywidgets as widgets
 
 from workbench.models.trace import Row, Trace
 from workbench.reports.report import preformatted
+from workbench.views.along_layers import ERRORS
 from workbench.views.controls import PICTURE, STALE, Controls, labelled, on_pointer, paragraph, row
+from workbench.views.layer_errors import layer_figure
 from workbench.views.still import display_with_still
-from workbench.views.trace import ERRORS, TracePanels, layer_figure
+from workbench.views.trace import TracePanels
 
 _HINT = paragraph("Point at a layer to read it. Click to open its channels.")
 

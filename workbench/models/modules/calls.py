@@ -166,3 +166,14 @@ def widest(module: torch.nn.Module, call: Call) -> tuple[torch.nn.Module, torch.
     except (WorkbenchError, TypeError):
         return copied(module).float(), torch.float32
     return wide, torch.float64
+
+
+def device_of(module: torch.nn.Module) -> str:
+    return f"PyTorch {torch.__version__}, {next(module.parameters(), torch.empty(0)).device}"
+
+
+def notes_on(module: torch.nn.Module, wide_type: torch.dtype) -> Iterator[str]:
+    if wide_type != torch.float64:
+        yield "its code does not run in float64, so errors are against float32"
+    if any(w.itemsize == 2 for w in module.parameters()):
+        yield "it has 16-bit weights already, so what rounding them cost is not seen"

@@ -116,9 +116,7 @@ class _Recorder(TorchFunctionMode):
 
     def blob_of(self, x: torch.Tensor) -> str:
         blob, version, _ = self.blobs[id(x)]
-        if (
-            version != x._version
-        ):  # it was changed through a view, so its values are taken as they are
+        if version != x._version:  # changed through a view, so its values are taken as they are
             inputs = (blob, *self.nodes[-1].outputs)
             self.add(lambda y: y, ((x.clone(),), {}), inputs, {}, [x], "change in place")
         return self.blobs[id(x)][0]

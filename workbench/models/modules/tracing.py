@@ -1,7 +1,7 @@
 """A module's trace. It runs in float64, then narrowed on clean values, then narrowed as a whole."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,14 +11,16 @@ import torch
 
 from workbench.errors import WorkbenchError
 from workbench.models import measure
+from workbench.models.modules.calibration import for_module
 from workbench.models.modules.calls import (
     Call,
     array,
     called,
     calls,
     copied,
+    device_of,
     name_of,
-    named_leaves,
+    notes_on,
     outputs_of,
     submodules,
     widest,
@@ -31,10 +33,10 @@ from workbench.models.modules.narrowing import (
     matrices,
     own_tensors,
 )
-from workbench.models.modules.watching import Key, Visit, Watch
+from workbench.models.modules.watching import FIRST, Key, Visit, Watch
 from workbench.models.overflow import MASK, ceiling, clamping, fits, keeping
 from workbench.models.patterns import matching
-from workbench.models.quantization import Quantization, shared_samples
+from workbench.models.quantization import Quantization
 from workbench.models.rows import add_row, maps, measured
 from workbench.models.steps import Blobs, storage
 from workbench.models.trace import Row, Trace
@@ -45,7 +47,6 @@ from workbench.progress import progress_bar
 Visits = Mapping[Key, Visit]
 # An infinity that leaves a larger error than this was not a harmless part of a mask.
 _SPOILED = 0.1
-_FIRST = "0.0"  # among a visit's inputs: the first of the positional arguments
 
 
 def trace_module(
@@ -88,38 +89,6 @@ def trace_module(
         quantization=quantization,
         notes=(*notes, *notes_on(module, tracer.wide_type)),
     )
-
-
-def for_module(
-    quantization: Quantization | None, module: torch.nn.Module, judged: list[Call], calibration: Any
-) -> tuple[Quantization | None, tuple[str, ...]]:
-    """With its scales, and any note on where they came from."""
-    if quantization is None or calibration is None:
-        return quantization, ()
-    fed, single = calls(module, calibration, "calibration"), copied(module).float()
-    products = {name: part for name, part in submodules(single).items() if matrices(part)}
-
-    def inputs() -> Iterator[tuple[str, Array]]:
-        for call in fed:
-            with Watch().over(products) as visits:
-                called(single, call, torch.float32)
-            yield from ((x.name, x.inputs[_FIRST]) for x in visits.values() if _FIRST in x.inputs)
-
-    def arrays(call: Call) -> list[Array]:
-        return [array(x) for _, x in named_leaves((call.args, call.kwargs)) if torch.is_tensor(x)]
-
-    return quantization.calibrated(inputs()), shared_samples(map(arrays, fed), map(arrays, judged))
-
-
-def device_of(module: torch.nn.Module) -> str:
-    return f"PyTorch {torch.__version__}, {next(module.parameters(), torch.empty(0)).device}"
-
-
-def notes_on(module: torch.nn.Module, wide_type: torch.dtype) -> Iterator[str]:
-    if wide_type != torch.float64:
-        yield "its code does not run in float64, so errors are against float32"
-    if any(w.itemsize == 2 for w in module.parameters()):
-        yield "it has 16-bit weights already, so what rounding them cost is not seen"
 
 
 def _as_it_is(
@@ -247,7 +216,7 @@ class _Tracer:
             fields |= {"own_error": error, "activation_error": error, "own": maps(*handed, first)}
         is_kept = clean.name in self.kept
         precision, quantization = str(self.options.precision), self.low.quantization
-        x = clean.inputs.get(_FIRST) if matrices(part) else None
+        x = clean.inputs.get(FIRST) if matrices(part) else None
         if quantization and matrices(part):
             precision = quantization.weights
         return Row(

@@ -18,6 +18,7 @@ from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FORMATS
 
 Key = tuple[str, int]  # a submodule, and how often it was called before
+FIRST = "0.0"  # among a visit's inputs: the first of the positional arguments
 _COPIES = ("clone", "_to_copy", "_unsafe_view", "cat", "stack", "copy_", "lift_fresh")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # the place of the left factor
 

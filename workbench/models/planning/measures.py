@@ -19,7 +19,7 @@ class Measure:
             metric is None or callable(metric),
             f"metric={metric!r} must be a function of (expected, actual) that gives a number.",
         )
-        self.metric, self.exact, self.is_score = metric, exact, False
+        self.metric, self.exact, self.higher_is_better = metric, exact, False
         self.name = "" if metric is None else getattr(metric, "__name__", type(metric).__name__)
         self.perfect = 0.0
         if metric is not None:
@@ -31,13 +31,13 @@ class Measure:
             # Higher is better if noise lowers it.
             spoiled = self.of([{k: _spoiled(y) for k, y in each.items()} for each in exact])
             is_telling = math.isfinite(spoiled) and spoiled != self.perfect
-            self.is_score = (
+            self.higher_is_better = (
                 spoiled < self.perfect if is_telling else self.perfect >= max(target, 1e-6)
             )
 
     def of(self, actual: Sequence[Blobs] | None) -> float:
         """A run that crashed, or that gave NaN, has the worst value there is."""
-        worst = -math.inf if self.is_score else math.inf
+        worst = -math.inf if self.higher_is_better else math.inf
         if actual is None:
             return worst
         if self.metric is None:
@@ -55,7 +55,7 @@ class Measure:
 
     def loss(self, value: float) -> float:
         """Lower is better."""
-        return -value if self.is_score else value
+        return -value if self.higher_is_better else value
 
     def _called(self, expected: Blobs, actual: Blobs) -> float:
         def given(outputs: Blobs) -> Any:

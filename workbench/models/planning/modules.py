@@ -13,13 +13,14 @@ from workbench.models.modules.calls import (
     Call,
     array,
     called,
+    device_of,
     name_of,
+    notes_on,
     outputs_of,
     submodules,
     widest,
 )
 from workbench.models.modules.narrowing import Narrowed, dtype_for, fingerprint, matrices
-from workbench.models.modules.tracing import device_of, notes_on
 from workbench.models.modules.watching import Watch
 from workbench.models.planning.subject import LARGE, Subject, Units
 from workbench.models.quantization import Quantization
