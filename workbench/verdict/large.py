@@ -13,6 +13,7 @@ from workbench.diagnosis.fitting import Fitter
 from workbench.diagnosis.position import listed
 from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.precision import Precision
+from workbench.programs.errors import Level
 from workbench.programs.slicing import Entangled, Rows
 from workbench.progress import Progress
 from workbench.reports.overview import Tensors
@@ -23,9 +24,10 @@ from workbench.testcases.part import Part, Sampling
 from workbench.verdict.cautions import cautions
 from workbench.verdict.decision import Decision
 from workbench.verdict.observation import Observation
+from workbench.verdict.rule import is_declared
 from workbench.verdict.screen import Allowed, Screened, screened
 
-_TILE = 1 << 22  # elements of all the nodes
+_TILE = 1 << 23  # as `Slicer.size` counts
 _LOUDER = 4.0  # times the mean square of the sample's errors
 _AGREEMENT = 1e-9  # of the largest value, between a part's reference and the whole one's
 _WIDESPREAD = (
@@ -58,7 +60,7 @@ class Large:
                 progress.step()
                 other = Part(self.whole, self.sampling.slicer.sliced(rows))
                 seen = self._seen(other)
-                if report.verdict == "pass" and self._is_plain(seen):
+                if self._adds_nothing(seen, report):
                     continue
                 found = self._decided(other, seen)
                 if VERDICTS.index(found.verdict) > VERDICTS.index(report.verdict):
@@ -78,8 +80,13 @@ class Large:
     def _expected(self) -> list[Array]:
         return self.whole.outputs
 
-    def _is_plain(self, seen: Observation) -> bool:
-        return seen.is_explained_by(self.declared) and not any(cautions(self.declared, seen, True))
+    def _adds_nothing(self, seen: Observation, report: Report) -> bool:
+        if report.arithmetic and report.arithmetic != self.declared:
+            is_explained = seen.is_explained_by(report.arithmetic, Level.UNSORTED)
+            return is_explained and not seen.is_gross_beyond(self.declared)
+        return is_declared(self.declared, seen) and (
+            report.verdict == "warn" or not any(cautions(self.declared, seen, True))
+        )
 
     def _decided(
         self, part: Part, seen: Observation, run: Callable[[Case], tuple[Array, ...]] | None = None
@@ -152,13 +159,11 @@ class Large:
     def _for_the_whole(self, part: Part, report: Report, screens: Sequence[Screened]) -> Report:
         tensors = tuple(map(self._tensors, range(len(screens)), screens))
         count = sum(y.size for y in self.outputs)
-        how = (
-            f"All {count:,} elements were compared. The rule was applied in full to"
-            f" {self._rows(part)}, and to any rows that stood out."
-        )
+        sample = self._rows(Part(self.whole, self.sampling.sample))
+        how = f"Each was compared. The allowance is exact at {sample}, and wherever an error stood out."
         notes = (*report.notes, how)
         if not report.failed:
-            summary = f"No element of {count:,} is over its limit."
+            summary = f"Rounding explains the error of all {count:,} elements."
             return replace(report, tensors=tensors, summary=summary, notes=notes)
         if shown := report.counterexample:
             assert shown.case is not None
@@ -179,10 +184,11 @@ class Large:
         arrays = (tensors.expected, tensors.actual, error, screen.budget, screen.limit, wrong)
         evidence = Evidence(fitter, output, *arrays, tensors.unwritten)
         slips = [f for f in report.findings if f.kind not in _POSITIONAL and not f.marks]
-        slips = [f for f in slips if f not in self.memory and wrong.mean() > _WIDESPREAD]
+        is_widespread = bool(wrong.mean() > _WIDESPREAD)
+        slips = [f for f in slips if f not in self.memory and is_widespread]
         summary = f"About {wrong.sum():,} of {wrong.size:,} elements are wrong."
         findings = (*self.memory, *by_position(evidence, slips))
-        self.needs_diagnosis = findings[0].kind == "mismatch" and wrong.mean() > _WIDESPREAD
+        self.needs_diagnosis = findings[0].kind == "mismatch" and is_widespread
         return replace(
             report, findings=findings, summary=f"{summary} {evidence.worst_among(wrong)}"
         )
