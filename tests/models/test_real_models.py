@@ -8,11 +8,12 @@ from workbench.numerics.arrays import relative_l2
 
 pytest.importorskip("ncnn")
 
-NCNN = ["det1", "det2", "det3", "ultraface", "realcugan", "ppocr", "svtr"]
-
 
 def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
+
+
+NCNN = ["det1", "svtr", *map(full, ["det2", "det3", "ultraface", "realcugan", "ppocr"])]
 
 
 def error(expected, actual):
@@ -47,7 +48,8 @@ def test_the_reference_agrees_with_onnxruntime(real, name):
         )
 
 
-@pytest.mark.parametrize("size", [64, full(416)])
+@pytest.mark.full
+@pytest.mark.parametrize("size", [64, 416])
 def test_the_int8_model_agrees_with_ncnn_layer_by_layer(real, size):
     model, (x, *_) = real("nanodet")
     # Unpacked, since ncnn's packed depthwise kernel dequantises with an approximate reciprocal.
@@ -57,17 +59,9 @@ def test_the_int8_model_agrees_with_ncnn_layer_by_layer(real, size):
     assert max(row.own_error for row in trace) < 0.05
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    "name",
-    [
-        full("det1"),
-        "det2",
-        full("det3"),
-        full("ultraface"),
-        full("svtr"),
-        full("svtr.onnx"),
-        full("yunet.onnx"),
-    ],
+    "name", ["det1", "det2", "det3", "ultraface", "svtr", "svtr.onnx", "yunet.onnx"]
 )
 def test_the_kernels_agree_with_the_reference(real, kernels, name):
     model, inputs = real(name)
@@ -92,9 +86,7 @@ def test_emulated_bf16_predicts_ncnn_within_a_factor_of_two(real, name):
     assert 0.5 < emulated / actual < 2
 
 
-@pytest.mark.parametrize(
-    "name", ["det1", "svtr", "ultraface", *map(full, ["det2", "det3", "realcugan", "ppocr"])]
-)
+@pytest.mark.parametrize("name", NCNN)
 def test_a_saved_plan_halves_the_error_on_ncnn(real, name, tmp_path):
     model, inputs = real(name)
     inputs = inputs[:1]
@@ -117,6 +109,7 @@ def test_a_saved_plan_halves_the_error_on_ncnn(real, name, tmp_path):
         assert min(on_ncnn(names[:count]), on_ncnn(names[-count:])) > target
 
 
+@pytest.mark.full
 def test_an_onnx_plan_holds_in_onnxruntimes_converter(real, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     import onnx
@@ -153,6 +146,7 @@ def test_an_onnx_plan_holds_in_onnxruntimes_converter(real, tmp_path):
     assert converted_error(plan.keep) < 0.01
 
 
+@pytest.mark.full
 def test_every_graph_loads_with_the_shapes_that_ncnn_recorded(models):
     from workbench.files.ncnn_param import SHAPE_HINTS, read_lines
     from workbench.layers.registry import POST_PROCESSORS
@@ -210,5 +204,4 @@ def test_a_trace_of_a_saved_plan_gives_what_ncnn_does(real, tmp_path, backend):
     if backend == "ncnn":
         assert wb.trace(saved, x, precision=precision).error == pytest.approx(real_error, rel=0.15)
     else:
-        print(plan)
         assert 0 < len(plan.keep) < plan.layers and real_error == pytest.approx(plan.error)

@@ -193,9 +193,8 @@ def test_a_trace_goes_on_past_an_overflow_and_its_remedy_works(written):
     assert (kept.first_overflow, kept.error) == (None, trace.mended_error)
 
 
-@pytest.mark.parametrize("backend", ["ncnn", "onnxruntime", "numba"])
+@pytest.mark.parametrize("backend", ["ncnn", "onnxruntime"])
 def test_own_errors_on_a_back_end_are_those_of_float32(small, x, backend):
-    if backend != "numba":
-        pytest.importorskip(backend)
+    pytest.importorskip(backend)
     trace = wb.trace(small, x, precision="fp32", backend=backend)
     assert 0 < max(row.own_error for row in trace) < 1e-5

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -100,3 +101,9 @@ def test_a_notebook_can_write_the_page(small, x, tmp_path):
     page.unlink()
     wb.save_page(trace, page)
     assert page.read_text().index("<th>own error") < page.read_text().index("<th>layer")
+    assert re.findall("<dt>(.*?)<", page.read_text()) == [
+        "own error",
+        "accumulated",
+        "effect",
+        "fp16s",
+    ]

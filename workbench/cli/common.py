@@ -69,6 +69,6 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_report(path: Path, title: str, sections: Any) -> None:
-    write_page(_report_path(str(path)), title, sections)
+def write_report(path: Path, title: str, *content: Any) -> None:
+    write_page(_report_path(str(path)), title, *content)
     print(f"Wrote {path}", file=sys.stderr)

@@ -52,9 +52,11 @@ def point_out(axes: Any, place: int, height: float, text: str, count: int) -> No
     axes.annotate(
         text if len(text) <= 70 else f"{text[:26]}…{text[-43:]}",
         (place, height),
-        (8 if is_left else -8, 8),
-        textcoords="offset points",
+        (place, 0.97),
+        textcoords=axes.get_xaxis_transform(),
         ha="left" if is_left else "right",
+        va="top",
+        arrowprops={"arrowstyle": "-", "lw": 0.8, "relpos": (0 if is_left else 1, 0), "shrinkB": 5},
         size=9,
         parse_math=False,
         bbox={"fc": "white", "ec": "none", "alpha": 0.85, "pad": 1},

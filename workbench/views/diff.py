@@ -29,7 +29,8 @@ def diff_figure(diff: Diff) -> Picture:
     axes, names = figure.add_subplot(grid[0]), [row.name for row in diff]
     own = np.array([row.own_error or 0 for row in diff])
     total = np.clip([row.accumulated_error for row in diff], _LEAST, 10)
-    axes.set(yscale="log", ylim=(_LEAST, 300 * total.max()), ylabel="relative L2 error")
+    limits = max(_LEAST, total.min() / 30), 100 * total.max()
+    axes.set(yscale="log", ylim=limits, ylabel="relative L2 error")
     axes.bar(range(len(own)), own, 0.85, color=BLUE, label="own, on the source's values")
     axes.plot(total, color=ORANGE, lw=1.8, marker=".", ms=4, label="accumulated")
     name_layers(axes, names)

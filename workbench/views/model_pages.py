@@ -8,13 +8,28 @@ from workbench.models.plan import Plan
 from workbench.models.trace import Trace
 from workbench.views.heatmap import heatmap
 from workbench.views.page import Section, report_section
+from workbench.views.words import WORDS
 
 _LAYERS_DRAWN = 3
 _WRAPPED = "white-space: normal; overflow-wrap: anywhere; min-width: 16em"
+_ERRORS = {
+    "own error": "what a layer loses when its inputs are exact, as relative L2",
+    "accumulated": "its error on what the earlier layers really gave",
+    "effect": "the output error from one layer alone. Later layers may damp or amplify its own error.",
+}
 _COLUMNS = (
     "own_error", "accumulated_error", "overflow", "verdict", "layer", "weight_share", "headroom",
     "underflow", "sqnr", "low", "high", "worst_channels", "outliers",
 )  # fmt: skip
+
+
+def words_for(result: Trace | Plan | Diff) -> dict[str, str]:
+    """A kernel's words too, if the page has a kernel's report."""
+    precision = "" if isinstance(result, Diff) else result.precision
+    has_reports = isinstance(result, Trace) and bool(result.reports)
+    return _ERRORS | {
+        word: text for word, text in WORDS.items() if has_reports or word == precision
+    }
 
 
 def trace_sections(trace: Trace) -> Iterator[Section]:

@@ -1,7 +1,7 @@
 """Self-contained HTML reports."""
 
 import base64
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -31,7 +31,9 @@ def check_page(path: Path) -> None:
     check_replaceable(path, "a report of ours", lambda old: _IN_EVERY_REPORT in start_of(old))
 
 
-def write_page(path: Path, title: str, sections: Iterable[Section]) -> None:
+def write_page(
+    path: Path, title: str, sections: Iterable[Section], words: Mapping[str, str] = WORDS
+) -> None:
     from jinja2 import Template
 
     template = Template(
@@ -40,7 +42,7 @@ def write_page(path: Path, title: str, sections: Iterable[Section]) -> None:
     page = template.render(
         title=title,
         sections=sections,
-        words=WORDS,
+        words=words,
         encoded=lambda figure: base64.b64encode(figure.png()).decode(),
     )
     write_file(path, page.encode())

@@ -10,8 +10,9 @@ from workbench.models.plan import Plan
 from workbench.models.trace import Trace
 from workbench.reports.report import Report
 from workbench.reports.results import Sweep
-from workbench.views.model_pages import diff_sections, plan_sections, trace_sections
+from workbench.views.model_pages import diff_sections, plan_sections, trace_sections, words_for
 from workbench.views.page import Section, check_page, report_section, sweep_sections, write_page
+from workbench.views.words import WORDS
 
 
 def save_page(result: Any, path: Any) -> None:
@@ -21,19 +22,23 @@ def save_page(result: Any, path: Any) -> None:
     write_page(path, *page_of(result))
 
 
-def page_of(result: Any) -> tuple[str, Iterable[Section]]:
-    """Its title and sections."""
+def page_of(result: Any) -> tuple[str, Iterable[Section], dict[str, str]]:
+    """Its title, its sections, and the words that it explains."""
     match result:
         case Trace():
-            return f"Trace of {result.name}", trace_sections(result)
+            return f"Trace of {result.name}", trace_sections(result), words_for(result)
         case Plan():
-            return f"Plan for {result.name}", plan_sections(result)
+            return f"Plan for {result.name}", plan_sections(result), words_for(result)
         case Diff():
-            return f"{result.name} against {result.source}", diff_sections(result)
+            return (
+                f"{result.name} against {result.source}",
+                diff_sections(result),
+                words_for(result),
+            )
         case Report():
-            return "Report", [report_section(result)]
+            return "Report", [report_section(result)], WORDS
         case Sweep():
-            return "Sweep", sweep_sections(result, "")
+            return "Sweep", sweep_sections(result, ""), WORDS
     raise WorkbenchError(
         f"save_page takes a report, sweep, trace, plan or diff, not {type(result).__name__}."
     )

@@ -71,8 +71,8 @@ class TracePanels:
     def _errors(self, axes: Any) -> None:
         own, total = self._column("own_error"), self._column("accumulated_error")
         low, high = span(np.concatenate([own, total]), 4)
-        x, top = np.arange(len(own)), high * 3
-        axes.set(yscale="log", ylim=(low, high * 5), ylabel="relative L2 error")
+        x, top = np.arange(len(own)), high * 2
+        axes.set(yscale="log", ylim=(low, high * 20), ylabel="relative L2 error")
         by_weights = self._column("weight_share") > 0.5
         for mask, colour, source in (
             (~by_weights, GREY, "activations"),
