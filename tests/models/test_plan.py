@@ -50,7 +50,10 @@ def test_the_saved_model_gives_the_planned_error(small, x, tmp_path, backend, pr
 
 @pytest.mark.parametrize(
     ("backend", "precision"),
-    [("ncnn", "bf16s"), ("ncnn-vulkan", "fp16s"), ("ncnn-vulkan", "fp16a")],
+    [
+        ("ncnn", "bf16s"),
+        *(pytest.param("ncnn-vulkan", each, marks=pytest.mark.full) for each in ("fp16s", "fp16a")),
+    ],
 )
 def test_any_one_layer_can_be_kept_on_ncnn(small, x, tmp_path, backend, precision):
     """A masked layer that is fed a 16-bit blob reads it as float32."""

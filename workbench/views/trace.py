@@ -123,7 +123,8 @@ class TracePanels:
         shown = show_errors(axes, image, colour_scale(image), (-0.5, len(columns) - 0.5, 1, 0))
         axes.set_yticks([0, 1], ["first", "last"])
         axes.set_ylabel("channel")
-        self.figure.colorbar(shown, ax=axes, pad=0.01, extend="max", label=f"{metric} ÷ RMS")
+        bar = self.figure.colorbar(shown, ax=axes, pad=0.01, extend="max", label=f"{metric} ÷ RMS")
+        bar.ax.tick_params(which="minor", labelright=False)  # they would overlap
 
     def _ranges(self, axes: Any) -> None:
         peaks, sums = self._column("peak"), self._column("accumulator")
@@ -132,7 +133,8 @@ class TracePanels:
         axes.set(yscale="log", ylabel="magnitude")
         axes.set_ylim(least / 20, 20 * min(max(FLOAT16.largest, *peaks, *sums), 1e38))
         axes.bar(x, peaks, 0.85, color=GREY, label="largest value or weight")
-        axes.plot(x[sums > 0], sums[sums > 0], ".", color=BLUE, label="largest partial sum")
+        if sums.any():
+            axes.plot(x[sums > 0], sums[sums > 0], ".", color=BLUE, label="largest partial sum")
         what = "" if format == FLOAT16 else " (not this precision's)"
         axes.axhline(FLOAT16.largest, color=RED, lw=1, label=f"float16's limits{what}")
         axes.axhline(least, color=RED, lw=1)
