@@ -53,12 +53,7 @@ def test_only_the_layer_that_went_wrong_fails(small, x, tmp_path, folder, precis
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "det3",
-        "svtr",
-        pytest.param("ultraface", marks=pytest.mark.full),
-        pytest.param("ppocr", marks=pytest.mark.full),
-    ],
+    ["svtr", *(pytest.param(x, marks=pytest.mark.full) for x in ("det3", "ultraface", "ppocr"))],
 )
 @pytest.mark.parametrize(
     ("backend", "precision"),
