@@ -159,3 +159,38 @@ def test_half_arithmetic_has_the_bits_of_a_real_processor(needs, opencl):
         (got,) = wb.run(case, wb.backend(other, device=opencl.device), precision="fp16a")
         assert got.tobytes() == wanted.tobytes()
     assert wb.check(case, real, precision="fp16a").verdict == "pass"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("op_type", "name"), [(0, "vaddq_f16"), (2, "vmulq_f16"), (3, "vdivq_f16")]
+)
+def test_built_in_fp16a_agrees_with_neon_on_every_half(needs, opencl, op_type, name):
+    needs("neon")
+    every = np.arange(1 << 16, dtype="u2").view("f2")
+    a = np.where(np.isnan(every), 1, every).astype("f4")
+    case = wb.case("BinaryOp", a, np.random.default_rng(0).permutation(a), op_type=op_type)
+    source = HALVES.replace("vaddq_f16(vmulq_f16(u, v), u)", f"{name}(u, v)")
+    real = wb.c_kernel(source, args=lambda k: [*k.inputs, k.y, k.y.numel], target="aarch64")
+    (wanted,) = wb.run(case, real, precision="fp16a")
+    for ours in (opencl, "numba"):
+        np.testing.assert_array_equal(wb.run(case, ours, precision="fp16a")[0], wanted)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("language", ["c", "glsl", "opencl"])
+def test_a_slow_build_does_not_count_against_the_timeout(language, needs, request):
+    """Software drivers compile at the first launch. No cache of theirs has seen these numbers."""
+    numbers = np.random.default_rng().random(250 if language == "glsl" else 1000)
+    steps = (f"v = sin(v * {a:f}f) + x[{i} % n];" for i, a in enumerate(numbers))
+    body = f"{{ float v = x[0]; if (n < 0) {{ {''.join(steps)} }} y[0] = 3 * v; }}"
+    heads = {
+        "c": "#include <math.h>\nvoid f(const float *x, float *y, int n)",
+        "opencl": "kernel void f(global const float *x, global float *y, int n)",
+        "glsl": """layout(binding = 0) buffer X { float x[]; }; layout(binding = 1) buffer Y { float y[]; };
+        layout(push_constant) uniform P { int n; }; void main()""",
+    }
+    (request.getfixturevalue if language == "opencl" else needs)(language)
+    slow = getattr(wb, f"{language}_kernel")(heads[language] + body, args=lambda k: [k.x, k.y, 1])
+    report = wb.check(wb.case(lambda x: 3 * x, (1,)), wb.backend(slow, timeout=0.3))
+    assert report.verdict == "pass", report
