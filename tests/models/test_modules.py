@@ -2,6 +2,8 @@
 
 import copy
 import math
+import subprocess
+import sys
 
 import pytest
 
@@ -153,3 +155,16 @@ def test_a_plan_for_accuracy_keeps_only_the_layer_that_overflows():
     plan = wb.plan(Block(casts=False), tokens(1000), target=0.95, metric=agreement)
     assert (plan.keep, plan.higher_is_better) == (("norm",), True)
     assert max(plan.effects, key=plan.effects.get) == "norm"
+
+
+@pytest.mark.full
+def test_a_compiled_module_is_traced_as_it_was_written():
+    code = """
+import sys, torch, workbench as wb
+module, x, graphs = torch.nn.Sequential(torch.nn.Linear(8, 8)), torch.randn(4, 8), []
+plain = wb.trace(module, x)
+assert "torch._dynamo" not in sys.modules
+compiled = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
+assert wb.trace(compiled, x).error == plain.error and not graphs
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

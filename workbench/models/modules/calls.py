@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,7 +129,7 @@ def called(module: torch.nn.Module, call: Call, dtype: torch.dtype) -> Any:
         return x.to(dtype if is_real(x) else x.dtype, copy=True) if torch.is_tensor(x) else x
 
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), _uncompiled(), warnings.catch_warnings(action="ignore"):
             return module(*mapped(fresh, call.args), **mapped(fresh, call.kwargs))
     except (WorkbenchError, MemoryError):
         raise
@@ -136,6 +138,15 @@ def called(module: torch.nn.Module, call: Call, dtype: torch.dtype) -> Any:
             f"{name_of(module)} did not run in {type_of(dtype)} ({type(error).__name__}: {error})."
             " A tuple of inputs is its arguments, a dict its keywords, and a list several samples."
         ) from error
+
+
+def _uncompiled() -> Any:
+    """Or torch.compile would compile our hooks, again for each submodule."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
 
 
 def type_of(dtype: torch.dtype) -> str:
