@@ -1,5 +1,7 @@
 """A folder of blobs from real ncnn stands in for a phone's."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,7 @@ WRITERS = {
     "%f": lambda path, y: np.savetxt(f"{path}.txt", y.ravel(), "%f"),
     "%.4g": lambda path, y: np.savetxt(f"{path}.txt", y.ravel(), "%.4g"),
 }
+QUICK = (("fp32", "%.4g"), ("bf16s", "raw"))
 
 
 def dump(blobs, folder, form="npy"):
@@ -35,8 +38,13 @@ def dump(blobs, folder, form="npy"):
         WRITERS[form](folder / name.replace("/", "_"), y)
 
 
-@pytest.mark.parametrize("form", WRITERS)
-@pytest.mark.parametrize("precision", ["fp32", "bf16s"])
+@pytest.mark.parametrize(
+    ("precision", "form"),
+    [
+        pytest.param(*each, marks=() if each in QUICK else pytest.mark.full)
+        for each in product(("fp32", "bf16s"), WRITERS)
+    ],
+)
 def test_only_the_layer_that_went_wrong_fails(small, x, tmp_path, folder, precision, form):
     blobs = blobs_from_ncnn(small, tmp_path, x, precision)
     dump(blobs, folder, form)

@@ -93,8 +93,8 @@ def test_an_input_of_nothing_but_nan_is_not_reported_as_free_of_error(written, m
         measure(written("Input x 0 1 x", "ReLU r 1 1 x y"), np.full(4, np.nan))
 
 
-def test_a_notebook_can_write_the_page(small, x, tmp_path):
-    trace, page = wb.trace(small, x), tmp_path / "page.html"
+def test_a_notebook_can_write_the_page(written, x, tmp_path):
+    trace, page = wb.trace(written("Input x 0 1 x", "ReLU r 1 1 x y"), x), tmp_path / "page.html"
     page.write_text("mine")
     with pytest.raises(wb.WorkbenchError, match="report of ours"):
         wb.save_page(trace, page)
