@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from workbench.numerics.catalog import format_name, held, scaled_format
 from workbench.numerics.formats import FLOATS, FORMATS, SMALL_FLOATS, is_float_type
 from workbench.numerics.scaled import Parts, Scaled
 from workbench.programs.index_slips import HIDES
+from workbench.tensors.strides import overlaps, restrided
 from workbench.testcases.literals import keywords, literal
 
 _DTYPES = (
@@ -65,7 +65,7 @@ class Spec:
     @property
     def varies(self) -> bool:
         """A check may give it other values."""
-        is_free = not self.fixed and not _overlaps(self.shape, self.strides)
+        is_free = not self.fixed and not overlaps(self.shape, self.strides)
         return is_free and is_float_type(self.plain)
 
     @cached_property
@@ -133,7 +133,7 @@ class Spec:
         )
         if shape == self.shape:
             return self
-        values, strides = self.values, self.strides and _restrided(self.shape, self.strides, shape)
+        values, strides = self.values, self.strides and restrided(self.shape, self.strides, shape)
         if values is not None and self.scaled:
             return self.with_parts(self.scaled.resized(self.parts, checked_shape(self.name, shape)))
         if values is not None:
@@ -187,7 +187,7 @@ def tensor(
     A check resizes named axes; `axes` names an example's. Added data stays within `domain`, whose
     end may be an axis's name for indices. `fixed` data is never replaced. A `device` makes it PyTorch's,
     unless it is "cupy" or "jax".
-    In a scaled format such as "q4_0", the example may be the values or the bytes.
+    In a small float, or a scaled format such as "q4_0", the example may be the values or the bytes.
     """
     name = None if dtype is None else format_name("dtype", dtype, _DTYPES)
     if name and scaled_format(name) and (spec := _from_parts(source, name)):
@@ -195,6 +195,8 @@ def tensor(
     else:
         spec = _example(source) if not isinstance(source, str | tuple) else _blank(source)
     spec = _named(spec, axes) if axes is not None else spec
+    if name in SMALL_FLOATS and spec.dtype == "uint8" and spec.values is not None:
+        spec = replace(spec, values=SMALL_FLOATS[name].decoded(spec.values))
     if name is not None:
         spec = _typed(spec, name)
     require(
@@ -290,7 +292,7 @@ def _typed(spec: Spec, dtype: str) -> Spec:
     if format := typed.scaled:
         typed = replace(typed, strides=None, offset=0, requires_grad=False)
         if spec.values is None:
-            format.check(spec.shape if spec.shape[-1:] != (0,) else (format.block,))
+            format.check(tuple(n or format.block for n in spec.shape))
             return typed
         typed = typed.with_parts(format.encode(spec.values))
         return replace(typed, values=held(format, spec.values, typed.values))  # type: ignore[arg-type]
@@ -306,27 +308,3 @@ def _typed(spec: Spec, dtype: str) -> Spec:
         f"The tensor has values that {dtype} cannot hold.",
     )
     return replace(typed, values=values)
-
-
-def contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _overlaps(shape: Shape, strides: Shape | None) -> bool:
-    reach = 0
-    for step, length in sorted(zip(map(abs, strides or ()), shape, strict=False)):
-        if length > 1 and step <= reach:
-            return True
-        reach += step * (length - 1)
-    return False
-
-
-def _restrided(old: Shape, strides: Shape, new: Shape) -> Shape:
-    """The same order of axes, and the same gaps."""
-    found, was, now = list(strides), 0, 0
-    for axis in sorted(range(len(old)), key=lambda axis: (abs(strides[axis]), old[axis] != 1)):
-        if step := abs(strides[axis]):
-            grown = now + max(step - was, 0)
-            found[axis] = grown if strides[axis] > 0 else -grown
-            was, now = step * old[axis], grown * new[axis]
-    return tuple(found)

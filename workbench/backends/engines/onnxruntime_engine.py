@@ -17,7 +17,7 @@ import numpy as np
 from workbench.backends.base import Blobs, Job, Ran, Result
 from workbench.backends.engines.network import Fed, Network
 from workbench.backends.engines.translated import Translated, installed
-from workbench.backends.process.worker import running
+from workbench.backends.process.serving import running
 from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FLOAT16, FLOAT32
@@ -42,9 +42,7 @@ _REFUSAL = re.compile(
 
 @cache
 def _modules() -> tuple[Any, Any]:
-    os.environ.setdefault(
-        "ORT_DISABLE_TELEMETRY", "1"
-    )  # or each run would be reported to its maker
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return installed("onnxruntime", "onnxruntime"), installed("onnx", "onnxruntime")
 
 
