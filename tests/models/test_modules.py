@@ -2,6 +2,8 @@
 
 import copy
 import math
+import subprocess
+import sys
 
 import pytest
 
@@ -130,7 +132,7 @@ def test_mistakes_are_named(keywords, message):
 @pytest.mark.parametrize(("precision", "share"), [("bf16s", 0.8), ("bf16s", 0.1), ("q4_0", 0.6)])
 def test_an_applied_plan_gives_its_error(precision, share, is_large, monkeypatch, tmp_path):
     if is_large:
-        monkeypatch.setattr("workbench.models.modules.planning.LARGE", 0)
+        monkeypatch.setattr("workbench.models.planning.modules.LARGE", 0)
     model, x = nn.Sequential(Block(), Block()), tokens()
     before = wb.trace(model, x, precision=precision).error
     plan = wb.plan(model, x, precision=precision, target=share * before)
@@ -151,5 +153,18 @@ def test_a_plan_for_accuracy_keeps_only_the_layer_that_overflows():
         return (expected.argmax(-1) == actual.argmax(-1)).mean()
 
     plan = wb.plan(Block(casts=False), tokens(1000), target=0.95, metric=agreement)
-    assert (plan.keep, plan.is_score) == (("norm",), True)
+    assert (plan.keep, plan.higher_is_better) == (("norm",), True)
     assert max(plan.effects, key=plan.effects.get) == "norm"
+
+
+@pytest.mark.full
+def test_a_compiled_module_is_traced_as_it_was_written():
+    code = """
+import sys, torch, workbench as wb
+module, x, graphs = torch.nn.Sequential(torch.nn.Linear(8, 8)), torch.randn(4, 8), []
+plain = wb.trace(module, x)
+assert "torch._dynamo" not in sys.modules
+compiled = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
+assert wb.trace(compiled, x).error == plain.error and not graphs
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

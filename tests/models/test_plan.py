@@ -50,7 +50,10 @@ def test_the_saved_model_gives_the_planned_error(small, x, tmp_path, backend, pr
 
 @pytest.mark.parametrize(
     ("backend", "precision"),
-    [("ncnn", "bf16s"), ("ncnn-vulkan", "fp16s"), ("ncnn-vulkan", "fp16a")],
+    [
+        ("ncnn", "bf16s"),
+        *(pytest.param("ncnn-vulkan", each, marks=pytest.mark.full) for each in ("fp16s", "fp16a")),
+    ],
 )
 def test_any_one_layer_can_be_kept_on_ncnn(small, x, tmp_path, backend, precision):
     """A masked layer that is fed a 16-bit blob reads it as float32."""
@@ -124,7 +127,7 @@ def test_the_search_keeps_a_pair_that_helps_only_together():
 
 def test_a_metric_may_be_a_score_or_a_loss(small, x):
     before = wb.plan(small, x, precision="q4_0", target=0.5, metric=cosine)
-    assert before.keep == () and before.is_score and min(before.effects.values()) > 0
+    assert before.keep == () and before.higher_is_better and min(before.effects.values()) > 0
     target = (1 - before.error) / 3
     score = wb.plan(small, x, precision="q4_0", target=1 - target, metric=cosine)
     loss = wb.plan(small, x, precision="q4_0", target=target, metric=lambda *y: 1 - cosine(*y))

@@ -1,25 +1,20 @@
-"""Pictures of a diff, and the sections of its page."""
-
-from collections.abc import Iterator
+"""The picture of a diff."""
 
 import numpy as np
 
 from workbench.errors import require
 from workbench.models.diffing.result import Diff
-from workbench.views.figures import Picture
-from workbench.views.page import Section
-from workbench.views.trace import (
+from workbench.views.along_layers import (
     BLUE,
     LEGEND,
     ORANGE,
     RED,
-    layer_figure,
-    layer_panels,
     name_layers,
     point_out,
     title,
 )
-from workbench.views.trace_page import table_section
+from workbench.views.figures import Picture
+from workbench.views.layer_errors import layer_panels
 
 _LEAST = 1e-9  # float64 against float64 is often exact, which a logarithmic axis cannot show
 
@@ -34,7 +29,8 @@ def diff_figure(diff: Diff) -> Picture:
     axes, names = figure.add_subplot(grid[0]), [row.name for row in diff]
     own = np.array([row.own_error or 0 for row in diff])
     total = np.clip([row.accumulated_error for row in diff], _LEAST, 10)
-    axes.set(yscale="log", ylim=(_LEAST, 300 * total.max()), ylabel="relative L2 error")
+    limits = max(_LEAST, total.min() / 30), 100 * total.max()
+    axes.set(yscale="log", ylim=limits, ylabel="relative L2 error")
     axes.bar(range(len(own)), own, 0.85, color=BLUE, label="own, on the source's values")
     axes.plot(total, color=ORANGE, lw=1.8, marker=".", ms=4, label="accumulated")
     name_layers(axes, names)
@@ -47,12 +43,3 @@ def diff_figure(diff: Diff) -> Picture:
         layer_panels(figure, panels, diff[shown].own, "own")
     axes.legend(**LEGEND)
     return figure
-
-
-def diff_sections(diff: Diff) -> Iterator[Section]:
-    yield Section("", figure=diff_figure(diff) if diff.rows else None, text=str(diff))
-    for row in diff.losses[1:3]:
-        yield Section(row.name, figure=layer_figure(row))
-    if diff.rows:
-        columns = ("own_error", "accumulated_error", "effect", "layer", "source")
-        yield table_section("Every pair", diff.to_frame(), columns)

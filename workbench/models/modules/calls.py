@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,7 +129,7 @@ def called(module: torch.nn.Module, call: Call, dtype: torch.dtype) -> Any:
         return x.to(dtype if is_real(x) else x.dtype, copy=True) if torch.is_tensor(x) else x
 
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), _uncompiled(), warnings.catch_warnings(action="ignore"):
             return module(*mapped(fresh, call.args), **mapped(fresh, call.kwargs))
     except (WorkbenchError, MemoryError):
         raise
@@ -136,6 +138,15 @@ def called(module: torch.nn.Module, call: Call, dtype: torch.dtype) -> Any:
             f"{name_of(module)} did not run in {type_of(dtype)} ({type(error).__name__}: {error})."
             " A tuple of inputs is its arguments, a dict its keywords, and a list several samples."
         ) from error
+
+
+def _uncompiled() -> Any:
+    """Or torch.compile would compile our hooks, again for each submodule."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
 
 
 def type_of(dtype: torch.dtype) -> str:
@@ -166,3 +177,14 @@ def widest(module: torch.nn.Module, call: Call) -> tuple[torch.nn.Module, torch.
     except (WorkbenchError, TypeError):
         return copied(module).float(), torch.float32
     return wide, torch.float64
+
+
+def device_of(module: torch.nn.Module) -> str:
+    return f"PyTorch {torch.__version__}, {next(module.parameters(), torch.empty(0)).device}"
+
+
+def notes_on(module: torch.nn.Module, wide_type: torch.dtype) -> Iterator[str]:
+    if wide_type != torch.float64:
+        yield "its code does not run in float64, so errors are against float32"
+    if any(w.itemsize == 2 for w in module.parameters()):
+        yield "it has 16-bit weights already, so what rounding them cost is not seen"

@@ -18,6 +18,7 @@ from workbench.numerics.arrays import Array
 from workbench.numerics.formats import FORMATS
 
 Key = tuple[str, int]  # a submodule, and how often it was called before
+FIRST = "0.0"  # among a visit's inputs: the first of the positional arguments
 _COPIES = ("clone", "_to_copy", "_unsafe_view", "cat", "stack", "copy_", "lift_fresh")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # the place of the left factor
 
@@ -46,6 +47,11 @@ class Watch(TorchDispatchMode):
         self._counts: Counter[str] = Counter()
         self._stack: list[tuple[Key, Visit]] = []
         self._is_ours = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or PyTorch imports its compiler and Triton: seconds, and a crash once PoCL has built here."""
+        return False
 
     @contextmanager
     def over(self, parts: Mapping[str, torch.nn.Module]) -> Iterator[dict[Key, Visit]]:
