@@ -198,3 +198,11 @@ def test_float8_operands_reach_the_kernel_as_they_are():
     a, b = (torch.randn(shape).to(torch.float8_e4m3fn) for shape in (X, (20, 7)))
     assert wb.assert_matches(here(kernel), product, a, b).verdict == "pass"
     assert wb.check(wb.case(product, a, b), with_gain(product, 1.02)).verdict == "fail"
+
+
+def test_a_weights_large_gradient_is_measured_against_its_own_size():
+    backward = wb.gradient(lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * w)
+    torch.manual_seed(0)
+    x, w, dy = (torch.randn(shape).bfloat16() for shape in [(2048, 64), (64,), (2048, 64)])
+    dy[-1024:], x[-1024:, :8] = -dy[:1024], x[:1024, :8]  # so some of dw's sums nearly cancel
+    assert wb.judge(wb.case(backward, x, w, dy), backward(x, w, dy)).verdict == "pass"

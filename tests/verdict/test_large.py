@@ -289,6 +289,61 @@ def test_a_mask_stays_one_though_the_sampled_rows_hide_nothing():
     assert (report.verdict, is_in_parts(report)) == ("pass", True)
 
 
+@pytest.mark.parametrize("fill", [-1e20, np.finfo("f4").min, -np.inf])
+def test_huge_results_hide_nothing(fill):
+    (x,) = normals((640, 512))
+    case = wb.case(
+        lambda x, keep: np.where(keep, x / 7, np.float32(fill)), x, x.T.reshape(x.shape) < 1
+    )
+    outputs = case.reference(*case.inputs)
+    assert wb.judge(case, outputs).verdict == "pass"
+    outputs[333, np.argmax(outputs[333])] *= 1.5
+    report = wb.judge(case, outputs)
+    assert report.failed and is_in_parts(report) and "At least 1 of" in report.summary
+
+
+def test_padding_at_both_ends_neither_hides_a_fault_nor_warns():
+    def padded(x, keep, eps=1e-6):
+        return np.where(keep, x / np.sqrt((x * x).mean(-1, keepdims=True) + eps), 0 * x)
+
+    case = wb.case(padded, (640, 512), np.abs(np.arange(640) - 320)[:, None] < 270)
+    assert wb.check(case, here(padded)).verdict == "pass"
+    report = wb.check(case, here(lambda x, keep: padded(x, keep, 0)))
+    assert is_in_parts(report) and "1e-06 is missing" in report.findings[0].message
+
+
+@pytest.mark.parametrize("rows", [slice(300, 340), slice(64, -64)])
+def test_a_slip_under_the_limit_is_found_in_rows_outside_the_sample(rows):
+    case = wb.case(softmax, wb.tensor((640, 512), "bfloat16"), data="normal")
+    outputs = softmax(case.inputs[0])
+    outputs[rows] *= 1.015
+    assert wb.judge(case, wb.round_to(outputs, "bfloat16")).failed
+
+
+def test_overflows_are_counted_in_the_whole_and_blamed_for_nothing():
+    x = normals((640, 512))[0].astype("f2") * 100
+    with np.errstate(over="ignore"):
+        case, outputs = wb.case(lambda x: x * x, x), x * x
+    count = (x.astype(float) ** 2 > 65504).sum()
+    assert wb.judge(case, outputs).findings[0].message.startswith(f"{count:,} element(s) do not")
+    outputs[300, 200] = 1
+    assert "At least 1 of 327,680 elements are wrong. Worst at axis0=300 axis1=200" in str(
+        wb.judge(case, outputs)
+    )
+
+
+def test_a_quantisers_wrong_scale_is_not_blamed_on_its_ties():
+    def quantise(x):
+        scales = np.abs(x).max(-1, keepdims=True) / 127
+        return np.round(x / scales).astype(np.int8), scales
+
+    (x,) = normals((640, 512), dtype="float16")
+    codes, scales = quantise(x.astype("f4"))
+    scales[300] *= 1.1
+    report = wb.judge(wb.case(quantise, x), (codes, scales))
+    assert report.failed and "of output 1" in report.summary and "axis0=300" in report.summary
+
+
 def test_a_race_is_found_where_it_is():
     runs = []
 

@@ -53,11 +53,11 @@ class Cut:
             index[axis] = place
         return np.where(is_inside, np.ravel_multi_index(index, self.small or (1,)), -1)
 
-    def in_whole(self, flat: int) -> int:
-        """The reverse, for one index."""
+    def in_whole(self, flat: Any) -> Any:
+        """The reverse."""
         index = enumerate(np.unravel_index(flat, self.small))
         places = [self.rows[axis][i] if axis in self.rows else i for axis, i in index]
-        return int(np.ravel_multi_index(places, self.shape))
+        return np.ravel_multi_index(places, self.shape)
 
 
 def _take(tensor: Any, rows: Array, axis: int) -> Any:

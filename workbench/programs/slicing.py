@@ -49,7 +49,7 @@ class Slicer:
         self._mixed: set[int] = set()  # axes that some node is wanted both with and without
         self._places = {axis: self._follow(axis) for axis, n in enumerate(self.shape) if n > 2}
 
-    def size(self, counts: Mapping[int, int]) -> int:
+    def size(self, counts: Mapping[int, int], output_cost: int = _OUTPUT_COST) -> int:
         """The work of a verdict, in elements, with so many rows of each axis."""
 
         def size_of(node: Node) -> int:
@@ -57,10 +57,10 @@ class Slicer:
             rest = node.size // math.prod(self.shape[axis] for axis in cut)
             return rest * math.prod(counts[axis] for axis in cut)
 
-        return sum(map(size_of, (*self.program.nodes, *self.program.outputs * _OUTPUT_COST)))
+        return sum(map(size_of, (*self.program.nodes, *self.program.outputs * output_cost)))
 
     def is_worth(self, counts: Mapping[int, int]) -> bool:
-        return _WORTH * self.size(counts) <= self.size({})
+        return _WORTH * self.size(counts, 0) <= self.size({}, 0)
 
     def counts(self, most: int) -> dict[int, int]:
         """How many rows of each axis bring the size down to `most`, or as near as is worth it."""

@@ -26,7 +26,7 @@ SAMPLE = 1 << 19  # as `Slicer.size` counts
 
 @dataclass(frozen=True, eq=False)
 class Sampling:
-    """How a program is cut. Its sample has the first and the last rows, where loops go wrong."""
+    """How a program is cut. `rows` are those of its sample."""
 
     slicer: Slicer
     counts: dict[int, int]
@@ -78,15 +78,21 @@ def _sampling(program: Program, whole: tuple[tuple[int, int], ...]) -> Sampling 
     counts = slicer.counts(SAMPLE)
     if not slicer.is_worth(counts):
         return None
-    rows = {
-        axis: np.r_[: n // 2, slicer.shape[axis] - n // 2 : slicer.shape[axis]]
-        for axis, n in counts.items()
-    }
+    rows = {axis: _sampled(slicer.shape[axis], n) for axis, n in counts.items()}
     try:
         sample = slicer.sliced(rows)
     except Entangled:
         return None
     return Sampling(slicer, counts, sample, rows, fingerprint(sample.program))
+
+
+def _sampled(length: int, count: int) -> Array:
+    """Both ends, where loops go wrong; and rows all over the rest, since the ends may be padding."""
+    end = max(count // 4, 1)
+    stretches = np.array_split(np.arange(end, length - end), max(count - 2 * end, 1))
+    rng = np.random.default_rng(0)
+    between = np.array([rng.choice(each) for each in stretches][: count - 2 * end], int)
+    return np.r_[:end, between, length - end : length]
 
 
 @dataclass(frozen=True, eq=False)

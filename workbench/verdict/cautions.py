@@ -13,6 +13,13 @@ from workbench.testcases.literals import literal
 from workbench.verdict.observation import Observation, admits
 from workbench.verdict.weaker import Arithmetic
 
+DO_NOT_FIT = "element(s) do not fit their format"
+
+
+def do_not_fit(count: int, largest: float) -> Finding:
+    advice = "Use a wider one, or scale the data."
+    return Finding("overflow", f"{count:,} {DO_NOT_FIT}, whose largest is {largest:.5g}. {advice}")
+
 
 def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 1 else "100% or more"
@@ -33,11 +40,7 @@ def cautions(precision: Precision, seen: Observation, is_declared: bool) -> Iter
     size, limit = np.abs(oracle.expected), oracle.allowance(precision).bound
     too_large = (size > oracle.largest) & ((size < np.inf) | (seen.actual != oracle.expected))
     if too_large.any():
-        yield Finding(
-            "overflow",
-            f"{too_large.sum():,} element(s) do not fit their format, whose largest is"
-            f" {oracle.largest:.5g}. Use a wider one, or scale the data.",
-        )
+        yield do_not_fit(int(too_large.sum()), oracle.largest)
     if not is_declared or (seen.is_within(precision, Level.USUAL) and np.isfinite(limit).all()):
         return
     differs = np.isinf(limit) & (error > seen.budget(precision))

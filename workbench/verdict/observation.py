@@ -82,13 +82,18 @@ class Observation:
     def is_gross(self) -> bool:
         """The error is more than a few percent: of the whole, of a channel or of an element."""
         error, size = self._comparable
-        typical, gross = rms(size), calibration.GROSS
-        if self.relative_error > gross or (error > 5 * gross * np.maximum(size, typical)).any():
+        gross = calibration.GROSS
+        if self.relative_error > gross:
             return True
         for errors, sizes in zip(*map(self.oracle.split, (error, size)), strict=True):
+            typical = max(
+                rms(sizes), rms(size)
+            )  # a weight's gradient is far larger than an input's
             lost, whole = (np.mean(x.reshape(len(x), -1) ** 2, 1) for x in (errors, sizes))
             is_long = errors[0].size >= calibration.MANY
-            if is_long and (lost > (2 * gross) ** 2 * np.maximum(whole, typical**2)).any():
+            if (errors > 5 * gross * np.maximum(sizes, typical)).any() or (
+                is_long and (lost > (2 * gross) ** 2 * np.maximum(whole, typical**2)).any()
+            ):
                 return True
         return False
 

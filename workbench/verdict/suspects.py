@@ -10,7 +10,7 @@ from workbench.programs.slicing import Rows
 from workbench.testcases.part import SAMPLE, Sampling
 from workbench.verdict.screen import Screened
 
-_LOUDER = 4.0  # times the mean square of the sample's scores
+_LOUDER = 4.0  # times the mean square of the scores in the sample's quietest row
 # The estimated limit is low on purpose. So once the highest scores of two parts have been cleared,
 # only those that are this high are still looked at.
 _PARTS, _CLEARLY = 2, 4.0
@@ -30,7 +30,7 @@ def suspects(sampling: Sampling, screens: Sequence[Screened]) -> Iterator[Rows]:
         + np.zeros(slicer.shape[axis])
         for axis in sampling.counts
     }
-    is_loud = any(x.max() > _LOUDER * x[sampling.rows[a]].mean() for a, x in energies.items())
+    is_loud = any(x.max() > _LOUDER * x[sampling.rows[a]].min() for a, x in energies.items())
     for done in itertools.count():
         output = int(np.argmax([x.max() for x in scores]))
         score, own = scores[output], axes[output]

@@ -36,7 +36,7 @@ from workbench.verdict.rules import shape_finding, under_rule
 Cached = TypeVar("Cached")
 
 _LONG = 1 << 16  # elements of one node; a smaller check never shows its progress
-_DIAGNOSED = 1 << 23  # up to here, a large case that fails for no known cause is judged whole
+_DIAGNOSED = 1 << 21  # up to here, a large case whose parts say too little is judged whole
 
 
 class _Fault(Exception):
@@ -199,7 +199,7 @@ class Trial:
                     run = counted(partial(self.run_part, Part(self.oracle, self.sampling.sample)))
                     large = Large(self.oracle, self.sampling, outputs, self.declared, run, *rest)
                     report = large.report()
-                    if largest > _DIAGNOSED or not large.needs_diagnosis:
+                    if largest > _DIAGNOSED or not large.is_unsure:
                         return report
             own = Observation(self.oracle, outputs)
             return Decision(own, self.declared, counted(self.run), *rest).report()

@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench.backends.base import Stretch
 from workbench.backends.user.lending import Loan
+from workbench.errors import Crashed
 from workbench.numerics.cut import Cut
 from workbench.references.trees import leaves
 from workbench.testcases.spec import Spec, is_torch
@@ -26,8 +27,11 @@ def stretched(
     for loan, cut, tensor in zip(loans, cuts, large, strict=True):
         if tensor is not loan.tensor and cut:  # it may have worked in place
             _plain(loan.tensor)[...] = cut.of(_plain(tensor))
-    pairs = zip(results, [*stretch.outputs, *[None] * len(results)], strict=False)
-    return [cut.of(_plain(y)) if cut and hasattr(y, "shape") else y for y, cut in pairs]
+    for i, (y, cut) in enumerate(zip(results, stretch.outputs, strict=False)):
+        if cut.rows and (shape := tuple(np.shape(y))) != cut.shape:
+            raise Crashed(f"The kernel gave shape {shape}, where the reference gives {cut.shape}.")
+        results[i] = cut.of(_plain(y))
+    return results
 
 
 def _plain(tensor: Any) -> Any:

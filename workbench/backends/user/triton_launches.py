@@ -56,6 +56,7 @@ def watching(launcher: Any, pattern: int | None) -> Iterator[Watched]:
 
 
 def _replacements(watched: Watched) -> Iterator[tuple[Any, str, Any]]:
+    import torch
     from triton.compiler.errors import CompilationError
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import InterpretedFunction
@@ -83,7 +84,8 @@ def _replacements(watched: Watched) -> Iterator[tuple[Any, str, Any]]:
         """The interpreter's times mean nothing, so it takes the first configuration."""
         if _are_on_the_host(_tensors(tuner, args, keywords)):
             return [0.0] * 3
-        return bench(tuner, *args, **keywords)
+        with torch._C.DisableTorchFunction():  # its scratch memory, 256 MB a time, needs no guards
+            return bench(tuner, *args, **keywords)
 
     yield from ((JITFunction, "run", run), (InterpretedFunction, "run", run))
     yield Autotuner, "_bench", timed
