@@ -144,6 +144,15 @@ def test_a_saved_case_of_a_function_opens_whole():
     assert wb.judge(case, report.actual).verdict == "pass"
 
 
+def test_a_diff_a_quantised_plan_and_a_scaled_case_of_format_2_open():
+    found, plan, case = (
+        wb.load(FIXTURES.parent / f"format-2/{name}.wb") for name in ("diff", "quantised", "scaled")
+    )
+    assert found.first_divergence == "1" and wb.heatmap(found).axes
+    assert plan.met and "int4_channel" in str(plan)
+    assert case.specs[1].dtype == "q4_0" and case.specs[1].parts[0].shape == (2, 18)
+
+
 def test_the_fixtures_hold_every_kind_of_record():
     """So that no field can be renamed or dropped without a migration."""
     kinds = set()

@@ -322,3 +322,13 @@ def test_a_cast_that_truncates_is_named_though_a_small_gain_would_fit_it_too(siz
         if not np.array_equal(outputs, wb.run(case, "reference")):
             report = wb.judge(case, outputs)
             assert (report.verdict, report.arithmetic.rounding) == ("warn", "truncate"), report
+
+
+def test_an_excuse_that_few_elements_need_is_doubted():
+    case = wb.case("MatMul", (32, 1024), (1024, 32))
+    (y,) = wb.run(case, "reference", precision="fp16s")
+    y[8:10, :8] *= 1.02
+    report = wb.judge(case, wb.round_to(y, "float16"), precision="fp16s")
+    assert report.verdict == "warn" and "few elements show it" in report.findings[0].message
+    whole = wb.judge(case, wb.run(case, "reference", precision="fp16a"), precision="fp16s")
+    assert whole.verdict == "warn" and "few elements" not in whole.findings[0].message

@@ -25,6 +25,7 @@ from workbench.verdict.weaker import Arithmetic
 
 _HALVINGS = 24
 _WITNESSES = 3
+_FEW = 0.05  # of the elements; a weaker arithmetic shows in more, as a rule
 
 
 @dataclass
@@ -110,7 +111,12 @@ class Decision:
         seen = self.doubtful[0]
         finding = named(arithmetic, seen, arithmetic.precision)
         if seen is self.own:
-            return finding
+            is_few = np.mean(np.abs(seen.error) > seen.budget(self.declared)) < _FEW
+            doubt = " But few elements show it, and a small fault in those would look the same."
+            return replace(
+                finding,
+                message=finding.message + doubt * bool(is_few and finding.kind == "rounding"),
+            )
         return _shown_by(replace(finding, message=f"{finding.message}{self._onset(seen)}"), seen)
 
     def _onset(self, seen: Observation) -> str:

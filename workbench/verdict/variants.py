@@ -154,7 +154,9 @@ class Variants:
         for axis, length in sizes.items():
             tile = None
             for each in (each for each in _TILES if length % each):
-                if not passes(axis, (length // each + 1) * each if each == _TILES[0] else each * 3):
+                first = (length // each + 1) * each  # one length alone may pass by chance
+                lengths = (first, first + each) if each == _TILES[0] else (each * 3,)
+                if not all(passes(axis, n) for n in lengths):
                     break
                 tile = each
             if (
