@@ -25,6 +25,7 @@ from workbench.verdict.weaker import Arithmetic
 
 _HALVINGS = 24
 _WITNESSES = 3
+_RUNS_AT_OTHER_SIZES = 4  # of each sum's probes: those sizes are there for the ends of loops
 _FEW = 0.05  # of the elements; a weaker arithmetic shows in more, as a rule
 
 
@@ -67,7 +68,8 @@ class Decision:
 
     def _search(self, precision: Precision) -> Search:
         assert self.run is not None
-        return Search(self.own.oracle, precision, self.run, self.known)
+        search = Search(self.own.oracle, precision, self.run, self.known)
+        return replace(search, most_runs=_RUNS_AT_OTHER_SIZES) if self.is_added else search
 
     def _explanation(self, adds: bool) -> Arithmetic | None:
         """The tightest arithmetic that explains all the data. A weaker one needs other data again."""

@@ -63,6 +63,7 @@ class Search:
     precision: Precision
     run: Callable[[Case], tuple[Array, ...]]
     known: dict[Any, Any] | None = None  # where to keep the data, for a part of a large case
+    most_runs: int = _MOST_RUNS
     may_shrink: bool = True
 
     def __post_init__(self) -> None:
@@ -94,7 +95,7 @@ class Search:
             kept["miniature"] = miniature(self.own, self._base)
         small = kept["miniature"]
         return (
-            (Search(small.oracle, self.precision, self.run, None, False), small.twins)
+            (Search(small.oracle, self.precision, self.run, may_shrink=False), small.twins)
             if small
             else None
         )
@@ -250,7 +251,7 @@ class Search:
         """
         attempts = (
             self._attempt(probes, terms, width, variant, is_first=True)
-            for terms in _dealt(probes, width, self._is_a_shift(probes))
+            for terms in _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
             for variant in self._variants(probes)
         )
         fullest = max(attempts, key=_Attempt.worst)
@@ -321,15 +322,17 @@ class _Attempt:
         return 0.0 if self._is_exact else rms(self.seen.error)
 
 
-def _dealt(probes: Probes, width: int, only_ends: bool) -> list[Array]:
+def _dealt(probes: Probes, width: int, only_ends: bool, most_runs: int) -> list[Array]:
     """The terms of each run. If that would take too many, the rows of a run get different ones."""
     terms = np.arange(probes.count)
     if only_ends:  # any lane's, and any remainder's
         terms = np.unique(np.r_[terms[:_FEWEST_RUNS], terms[-_FEWEST_RUNS:], probes.count // 2])
     hands = -(-len(terms) // width)
     deal = min(probes.rows, hands if only_ends else -(-hands // _FEWEST_RUNS))
-    if hands > deal * _MOST_RUNS:
-        middle = np.random.default_rng(0).permutation(terms[_FIRST_TERMS:-_LAST_TERMS])
-        terms = np.r_[terms[:_FIRST_TERMS], terms[-_LAST_TERMS:], middle]
+    if hands > deal * most_runs:
+        places = np.arange(len(terms))
+        from_an_end = np.minimum((places + 1) / _FIRST_TERMS, (len(terms) - places) / _LAST_TERMS)
+        chance = 1 + np.random.default_rng(0).random(len(terms))
+        terms = terms[np.argsort(np.where(from_an_end <= 1, from_an_end, chance), kind="stable")]
     step = deal * width
-    return [terms[first : first + step] for first in range(0, len(terms), step)][:_MOST_RUNS]
+    return [terms[first : first + step] for first in range(0, len(terms), step)][:most_runs]
