@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy.special import expit
 
 from workbench.errors import require
 from workbench.layers.record import Param, Params, flag
 from workbench.models.graph import Outputs
-from workbench.models.readers.ncnn_whole import WholeLayer
+from workbench.models.readers.ncnn_whole import WholeLayer, expit
 from workbench.numerics.arrays import Array, Shape
 
 _UNSET = -233

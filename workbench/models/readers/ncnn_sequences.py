@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy.special import expit
 
 from workbench.errors import require
 from workbench.layers.record import Param, Params, Weight, flag
 from workbench.models.graph import Outputs
-from workbench.models.readers.ncnn_whole import WholeLayer
+from workbench.models.readers.ncnn_whole import WholeLayer, expit
 from workbench.numerics.arrays import Array, Shape
 
 _REVERSE, _BOTH = 1, 2

@@ -51,3 +51,9 @@ class WholeNode(Node):
         weights = {name: np.asarray(store(w), np.float64) for name, w in self.weights.items()}
         made = self.record.compute(Params(self.params), list(map(held, operands)), weights)
         return list(map(held, made[: len(self.outputs)]))
+
+
+def expit(x: Array) -> Array:
+    from scipy import special  # which `import workbench` does without
+
+    return special.expit(x)
