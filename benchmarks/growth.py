@@ -7,12 +7,26 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
+from benchmarks import real_sizes
 from benchmarks.timing import best_of
 
 
 def tensor(scale):
     case = wb.case("Convolution", (32, 56 * scale, 56), num_output=32, kernel_w=3, pad_left=1)
     return lambda: wb.check(case, pack=8)
+
+
+def own_reference(function, *shapes):
+    arrays = real_sizes.normals(*shapes)
+    return lambda: wb.assert_matches(function, function, *arrays, isolate=False)
+
+
+def softmax(scale):
+    return own_reference(real_sizes.softmax, (32 * scale, 50257))
+
+
+def product(scale):
+    return own_reference(real_sizes.product, (2048 * scale, 3072), (3072, 2048))
 
 
 def sweep(scale):
@@ -46,6 +60,8 @@ def main():
     print("\n| Ten times the | Time | Peak memory |\n|---|---|---|")
     for name, make in (
         ("rows of a convolution", tensor),
+        ("rows of the softmax", softmax),
+        ("rows of the product", product),
         ("cases of a sweep", sweep),
         ("layers of a trace", model),
     ):

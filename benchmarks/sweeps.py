@@ -86,18 +86,19 @@ def bare_cell(case, pack, precision):
     np.testing.assert_allclose(actual, expected, rtol=epsilon, atol=epsilon)
 
 
-def warm_sweep():
+def warm_sweep(probe):
     cases = small_convolutions()
 
     def ours():
-        assert not wb.sweep(cases, "numba", pack=[1, 8], precision=PRECISIONS).problem()
+        sweep = wb.sweep(cases, "numba", pack=[1, 8], precision=PRECISIONS, probe=probe)
+        assert not sweep.problem()
 
     def bare():
         for cell in itertools.product(cases, (1, 8), PRECISIONS):
             bare_cell(*cell)
 
     ours()
-    work = f"Warm sweep of {len(cases)} convolutions × 2 packs × 4 precisions"
+    work = f"Warm sweep of {len(cases)} convolutions × 2 packs × 4 precisions, {probe=}"
     return work, "a bare loop: ncnn, numpy, assert_allclose", *best_of(2, ours, bare), 0.5
 
 
@@ -148,6 +149,7 @@ def edited_cell(packs, precisions, target):
 
 
 def measurements():
-    yield warm_sweep()
+    yield warm_sweep(probe=False)
+    yield warm_sweep(probe=True)
     yield edited_cell([8], ["fp32"], 1 / 1.5)
     yield edited_cell([1, 4, 8, 16], PRECISIONS, 1.0)

@@ -60,7 +60,7 @@ def screened(expected: Array, actual: Array, format: Format | None, sample: Allo
         for block in _blocks(expected.shape):
             y, got, size = expected[block], actual[block], np.abs(expected[block])
             if not size.max() <= min(largest, FLOAT32.largest):  # a store may overflow or saturate
-                too_large += np.count_nonzero((size > largest) & (size < np.inf))
+                too_large += int(np.count_nonzero((size > largest) & (size < np.inf)))
                 top = np.where(size > largest, 0.5, 1) * largest
                 y, got = np.clip(y, -top, top), np.clip(got, -top, top)
                 size = np.nan_to_num(np.abs(y), posinf=0)
@@ -69,7 +69,7 @@ def screened(expected: Array, actual: Array, format: Format | None, sample: Allo
             allowed = (np.maximum(main * first, other * second) if other else main * first) + store
             limit[block], budget[block] = allowed, np.minimum(usual * first + store, allowed)
             score[block] = np.fmax(error_of(y, got) / allowed, 0)
-    return Screened(budget, limit, score, int(too_large))
+    return Screened(budget, limit, score, too_large)
 
 
 def _store(size: Array, format: Format | None) -> Array:
