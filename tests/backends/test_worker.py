@@ -50,6 +50,16 @@ def test_run_raises_with_the_report():
     assert raised.value.report.verdict == "crash"
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
+@pytest.mark.parametrize("order", "CF")
+def test_large_arrays_cross_whole_and_in_order(dtype, order):
+    """Each is far more than the pipe holds."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-99, 99, (700, 301)).astype(dtype, order=order) for _ in range(2))
+    swapped = wb.run(wb.case(lambda a, b: (b + 0, a + 0), a, b), lambda a, b: (b, a))
+    assert np.array_equal(swapped, np.array([b, a], np.float64))
+
+
 def process_of(backend):
     return int(wb.run(wb.case("ReLU", (1,)), backend)[0][0])
 

@@ -17,6 +17,7 @@ from workbench.backends.engines.ncnn_engine import Ncnn, NcnnVulkan
 from workbench.backends.engines.onnxruntime_engine import OnnxRuntime
 from workbench.backends.process.pickling import pickled
 from workbench.backends.process.serving import Outcome, guarded_call
+from workbench.backends.process.transfer import Beside
 from workbench.backends.process.worker import WORKER, Worker
 from workbench.backends.user.function import Function
 from workbench.errors import Crashed, Unsupported, known_names, memory_limit, one_of, require
@@ -106,9 +107,10 @@ def call(
         # Our compiled kernels cannot be stopped halfway in any case.
         with held() if chosen.built_in and chosen.guarded else nullcontext():
             return guarded_call(task), ""
-    message, was_used = pickled(task, *chosen.functions()), worker.calls > 0
+    beside, was_used = Beside(), worker.calls > 0
+    message = pickled(task, *chosen.functions(), beside=beside)
     try:
-        return worker.call(message, chosen.timeout)
+        return worker.call(message, chosen.timeout, beside)
     except Crashed:
         if worker.calls:  # it is alive
             raise

@@ -4,6 +4,7 @@ import sys
 import threading
 from typing import Any
 
+from workbench.backends.process.transfer import Beside
 from workbench.backends.process.triton_pickling import teach_pickle
 from workbench.errors import WorkbenchError
 from workbench.user_code import is_users
@@ -11,7 +12,7 @@ from workbench.user_code import is_users
 _pickling = threading.RLock()
 
 
-def pickled(task: Any, *functions: Any) -> bytes:
+def pickled(task: Any, *functions: Any, beside: Beside | None = None) -> bytes:
     """A user's `functions` travel by value: the worker may not be able to import them."""
     import cloudpickle
 
@@ -22,7 +23,7 @@ def pickled(task: Any, *functions: Any) -> bytes:
     for module in by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(task)
+        return cloudpickle.dumps(task, buffer_callback=beside)
     except Exception as error:
         raise WorkbenchError(
             f"The kernel cannot be sent to the worker process: {error}. Create such objects inside"

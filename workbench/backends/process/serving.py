@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from workbench.backends.process.transfer import Beside, receive, send
 from workbench.errors import (
     Crashed,
     OutOfMemory,
@@ -136,10 +137,10 @@ def main(descriptor: int, alarm: int) -> None:
     with suppress(EOFError, ConnectionError):
         pipe.send_bytes(b"ready")
         while True:
-            request = pipe.recv()
+            request, buffers = receive(pipe)
             _reopen_output(log)
             # A context of its own, so that a kernel's np.seterr does not reach the next one.
-            pipe.send_bytes(contextvars.copy_context().run(_answer, *request))
+            send(pipe, *contextvars.copy_context().run(_answer, *request, buffers))
     os._exit(1)
 
 
@@ -152,11 +153,12 @@ def _reopen_output(log: int) -> None:
         setattr(sys, f"__{name}__", stream)
 
 
-def _answer(task: bytes, path: list[str], folder: str) -> bytes:
+def _answer(*request: Any) -> tuple[bytes, Beside]:
     try:
-        return pickle.dumps((_serve(task, path, folder), None))
+        beside = Beside()
+        return pickle.dumps((_serve(*request), None), 5, buffer_callback=beside), beside
     except BaseException as error:
-        return pickle.dumps((None, error))
+        return pickle.dumps((None, error)), Beside()
 
 
 def follow_parent(parent: int) -> None:
@@ -171,7 +173,7 @@ def follow_parent(parent: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _serve(task: bytes, path: list[str], folder: str) -> Any:
+def _serve(task: bytes, path: list[str], folder: str, buffers: list[memoryview]) -> Any:
     faulthandler.disable()  # its traceback would be of our code, not of the kernel
     if any(_saved_at(file) != saved for file, saved in _modified.items()):
         raise Stale
@@ -179,7 +181,7 @@ def _serve(task: bytes, path: list[str], folder: str) -> Any:
     with suppress(OSError):  # the caller may be in a folder that it could not enter again
         os.chdir(folder)
     try:
-        return guarded_call(_loaded(task))
+        return guarded_call(_loaded(task, buffers))
     finally:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):  # the kernel may have left anything there
@@ -189,9 +191,9 @@ def _serve(task: bytes, path: list[str], folder: str) -> Any:
             _note_new_modules()
 
 
-def _loaded(task: bytes) -> Any:
+def _loaded(task: bytes, buffers: list[memoryview]) -> Any:
     try:
-        return pickle.loads(task)
+        return pickle.loads(task, buffers=buffers)
     except Exception as error:
         if is_out_of_memory(error):
             raise out_of_memory(error) from None

@@ -3,27 +3,23 @@
 import atexit
 import fcntl
 import os
+import pickle
 import re
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from typing import Any
 
 from workbench.backends.process import keeper, serving
-from workbench.backends.process.serving import (
-    Stale,
-)
-from workbench.errors import (
-    Crashed,
-    WorkbenchError,
-    memory_limit,
-    out_of_memory,
-)
+from workbench.backends.process.serving import Stale
+from workbench.backends.process.transfer import receive, send
+from workbench.errors import Crashed, WorkbenchError, memory_limit, out_of_memory
 from workbench.interrupts import held
 
 _BUILD_SECONDS = 600  # on top of a kernel's own time limit
@@ -48,17 +44,20 @@ class Worker:
         self.calls = 0  # that the present process has served
         atexit.register(self.stop)
 
-    def call(self, task: bytes, timeout: float) -> tuple[Any, str]:
+    def call(
+        self, task: bytes, timeout: float, beside: Sequence[memoryview] = ()
+    ) -> tuple[Any, str]:
         """The outcome of a pickled function of no arguments, and what it printed."""
         with self._lock:
             process = self._process or self._start()
             self._log.truncate(0)
             self.calls += 1
             try:
-                self._pipe.send((task, sys.path, _folder()))
+                send(self._pipe, (task, sys.path, _folder()), beside)
                 if not self._pipe.poll(timeout + _BUILD_SECONDS):
                     raise death(0, True, timeout, self._printed())
-                outcome, error = self._pipe.recv()
+                answer, buffers = receive(self._pipe)
+                outcome, error = pickle.loads(answer, buffers=buffers)
             except (EOFError, ConnectionError):
                 with suppress(subprocess.TimeoutExpired):  # a kernel may only have closed the pipe
                     process.wait(_EXIT_SECONDS)
@@ -69,16 +68,15 @@ class Worker:
                 if was_killed:
                     raise CancelledError from None
                 if was_used and process.returncode == -signal.SIGKILL:  # perhaps while it was idle
-                    return self.call(task, timeout)
+                    return self.call(task, timeout, beside)
                 raise death(process.returncode, is_late, timeout, log) from None
-            except (
-                BaseException
-            ):  # an interrupt or a hang: its answer must not go to the next caller
+            except BaseException:
+                # An interrupt or a hang: its answer must not go to the next caller.
                 self.stop()
                 raise
             if isinstance(error, Stale):
                 self.stop()
-                return self.call(task, timeout)
+                return self.call(task, timeout, beside)
             if isinstance(error, Crashed):
                 log = self._printed() + error.log
                 if error.bad_address:  # a GPU's driver does nothing more for this process
