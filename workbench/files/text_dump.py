@@ -39,7 +39,6 @@ _CORNER = re.compile(r' *("")? *[,;]')
 _NO_FIELD = re.compile(r' *[,;"\t][\s,;"]*')
 _ACCOUNTING = re.compile(r"\([0-9.]+\)")
 _SAMPLE, _FEWEST_TELLING = 256, 4  # different values
-_SORTED = 1 << 17  # values, at the most
 _BY_CHANCE = 1e-3
 
 

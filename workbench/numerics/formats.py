@@ -108,7 +108,7 @@ def _format(name: str) -> Format:
 
 
 FORMATS = {name: _format(name) for name in ("float16", "bfloat16", "float32", "float64")}
-FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FORMATS.values()
+FLOAT16, BFLOAT16, FLOAT32, _ = FORMATS.values()
 # Tensor cores multiply in it, and nothing is stored in it.
 TF32 = Format("tf32", 19, FLOAT16.epsilon, FLOAT32.smallest_normal, (2 - 2.0**-10) * 2.0**127)
 # Their accumulator for float8 products, which truncates.
