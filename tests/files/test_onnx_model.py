@@ -272,8 +272,9 @@ def test_a_quantised_model_as_onnxruntime_writes_it(tmp_path):
             return next(self.samples, None)
 
     onnx.save(parsed("y = Conv(x, w, b)", w=(5, 4, 3, 3), b=(5,)), tmp_path / "g.onnx")
+    # Weights of 7 bits: with 8, onnxruntime's sums saturate on a processor that has AVX2 alone.
     quantization.quantize_static(
-        tmp_path / "g.onnx", tmp_path / "q.onnx", Calibration(), per_channel=True
+        tmp_path / "g.onnx", tmp_path / "q.onnx", Calibration(), per_channel=True, reduce_range=True
     )
     y = wb.run_model(wb.load_model(tmp_path / "q.onnx"), X)["y"]
     np.testing.assert_allclose(y, on_onnxruntime(tmp_path / "q.onnx", X), 1e-5, 1e-5)

@@ -32,8 +32,6 @@ def saved(path, nodes, x, **constants):
 def on_runtime(path, x):
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Without this, a processor that has AVX2 alone saturates as it sums.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     return runtime.InferenceSession(path, options).run(["y"], {"x": x})[0]
 
 
@@ -127,7 +125,9 @@ def quantised(source, form):
         q.quantize_dynamic(source, path, weight_type=q.QuantType.QUInt8)
     else:
         types = dict.fromkeys(("activation_type", "weight_type"), q.QuantType.QUInt8)
-        q.quantize_static(source, path, Reader(), q.QuantFormat[form], per_channel=True, **types)
+        # Weights of 7 bits: with 8, onnxruntime's sums saturate on a processor that has AVX2 alone.
+        weights = {"per_channel": True, "reduce_range": True}
+        q.quantize_static(source, path, Reader(), q.QuantFormat[form], **weights, **types)
     return path
 
 

@@ -1,4 +1,4 @@
-"""Messages to and from the worker. Large arrays go beside the pickle, which would copy them again and again."""
+"""Messages to and from the worker. Large arrays go beside the pickle, to save copying them."""
 
 import os
 from collections.abc import Sequence
