@@ -79,7 +79,7 @@ def on_ncnn(job: Job) -> Timed:
     )  # on one thread
     param = format_lines([*_lines(job), crop])
     weights = encode_weights(case.record.weights(case.params), case.weights)
-    net = Ncnn(winograd=False).loaded(param, weights, job.options, "fp32")
+    net = Ncnn(winograd=False).loaded(param, weights, job.options, job.placement.precision)
 
     def fed(blob: str, values: Array, pack: int) -> Timed:
         mat = ncnn.convert_packing(ncnn.Mat(values).clone(), pack)
