@@ -219,6 +219,22 @@ def test_a_lambda_runs_in_the_worker_and_one_that_cannot_travel_runs_here():
     assert wb.assert_matches(lambda x, w: lock and right(x, w), rms_norm, X, W).verdict == "pass"
 
 
+def test_a_kernel_is_pickled_once_in_a_check_and_anew_when_its_report_is_replayed():
+    gains, pickles = [1.0], []
+
+    class Gain:
+        def __reduce__(self):
+            pickles.append(gains[0])
+            return float, (gains[0],)
+
+    gain = Gain()
+    report = wb.check(wb.case(rms_norm, X, W), lambda x, w: right(x, w) * gain)
+    assert report.verdict == "pass"
+    gains[0] = 1.5
+    assert wb.check(report.case, report.backend).verdict == "fail"
+    assert pickles == [1.0, 1.5]
+
+
 def test_a_warn_is_a_python_warning_or_with_strict_an_error():
     def narrow(a, b):
         return wb.round_to(a, "float16") @ wb.round_to(b, "float16")

@@ -111,6 +111,10 @@ class Backend:
             return replace(precision, intermediates=precision.arithmetic.name)
         return precision
 
+    def packed(self, case: Case) -> "Backend":
+        """For the many runs of one check: the user's code as it is now, pickled once."""
+        return self
+
     def prepared(self, job: Job) -> tuple["Backend", Job]:
         """What is sent to where it runs."""
         return self, job

@@ -86,11 +86,12 @@ def check_settings(
 
 def checked(trial: Trial, settings: dict[str, Any]) -> Report:
     try:
-        beyond = [Beyond(trial, *each) for each in settings.get("stretch", {}).items()]
-        report = _examined(trial, settings)
+        runs = replace(trial, backend=trial.backend and trial.backend.packed(trial.unrounded))
+        beyond = [Beyond(runs, *each) for each in settings.get("stretch", {}).items()]
+        report = _examined(runs, settings)
         adds = settings.keys().isdisjoint(("probe", "rule", OWN_SIZES))
         if adds and isinstance(trial.unrounded, FunctionCase) and trial.backend:
-            examine = partial(_variant, trial, report)
+            examine = partial(_variant, runs, report)
             report = Variants(trial.unrounded, examine, trial.backend.takes_views()).extended(
                 report
             )

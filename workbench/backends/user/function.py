@@ -2,7 +2,7 @@
 
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,8 @@ from workbench.testcases.function_case import FunctionCase
 class Function(Backend):
     """For a layer, `function(case, options)` gets inputs and weights rounded to storage."""
 
-    function: Any  # on its way to the worker, a Parcel
+    function: Any
+    parcel: Parcel | None = field(default=None, repr=False)  # the worker gets this in its place
     contiguous: bool = False  # it needs such input
 
     def takes_views(self) -> bool:
@@ -33,19 +34,20 @@ class Function(Backend):
         is_called = isinstance(case, FunctionCase)
         return is_called and library_for(self.function, case) in ("numpy", "torch")
 
-    def prepared(self, job: Job) -> tuple[Backend, Job]:
+    def packed(self, case: Case) -> "Function":
         """One that cannot travel, such as a handle to a library, runs in this process."""
-        if not (self.isolate and isinstance(job.case, FunctionCase)):
-            return self, job
+        if self.parcel or not (self.isolate and isinstance(case, FunctionCase)):
+            return self
+        parcel = Parcel.of(self.function, case.arguments, self.timeout)
+        return replace(self, parcel=parcel, isolate=parcel is not None)
+
+    def prepared(self, job: Job) -> tuple[Backend, Job]:
+        packed = self.packed(job.case)
+        if not (packed.parcel and isinstance(job.case, FunctionCase)):
+            return packed, job
         specs = tuple(replace(spec, values=None) for spec in job.case.specs)  # `inputs` has them
         case = replace(job.case, reference=None, given={}, given_inputs=(), specs=specs)
-        bare = replace(job, case=case)
-        parcel = Parcel.of(self.function, job.case.arguments, self.timeout)
-        return (
-            (replace(self, function=parcel), bare)
-            if parcel
-            else (replace(self, isolate=False), job)
-        )
+        return replace(packed, function=None), replace(job, case=case)
 
     def execute(self, job: Job) -> Result:
         had_triton = "triton" in sys.modules
@@ -59,7 +61,7 @@ class Function(Backend):
     def _execute(self, job: Job) -> Result:
         ran, case = self.ran(job), job.case
         if isinstance(case, FunctionCase):
-            kernel = self.function.opened() if isinstance(self.function, Parcel) else self.function
+            kernel = self.parcel.opened() if self.parcel else self.function
             devices = ", ".join(dict.fromkeys(spec.device for spec in case.specs))
             return called(kernel, job, replace(ran, device=devices), self.timeout)
         lent = case.holding(
