@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from workbench.errors import Unsupported
 from workbench.numerics.arrays import Array
 from workbench.numerics.cut import Cut
@@ -15,6 +17,7 @@ from workbench.testcases import literals
 from workbench.testcases.case import Case
 from workbench.testcases.spec import Spec
 
+NOWHERE = np.zeros((), bool)  # a mask for any shape
 Blobs = list[dict[str, Array]]  # for each sample
 # What a run is planned for, so that it can choose tuned kernels.
 Target = Literal["numba", "opencl-cpu", "opencl-gpu"]

@@ -65,7 +65,9 @@ def as_printed(values: Array) -> Printed | None:
     """How the values were printed, if their few digits show that they came through text."""
     if values.dtype.kind != "f":
         return None
-    distinct = np.unique(values[np.isfinite(values)])
+    for tried in (values.ravel()[:: values.size // _SAMPLE**2 + 1], values):  # sorting all is slow
+        if (distinct := np.unique(tried[np.isfinite(tried)])).size > _SAMPLE:
+            break
     some = distinct[:: distinct.size // _SAMPLE + 1]
     # Whole numbers, halves and the like are short in binary too, and a kernel may well make them.
     telling = some[(FLOAT16.round(some) != some) & (np.rint(some) != some)]

@@ -1,5 +1,6 @@
 """Some rows of a tensor: how to take them out, and how to fill a whole tensor from them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,13 +46,10 @@ class Cut:
 
     def numbers(self, flat: Array) -> Array:
         """Flat indices of the whole as those of the part, or −1 outside it."""
-        index = list(np.unravel_index(flat, self.shape or (1,)))
-        is_inside = np.ones(flat.shape, bool)
-        for axis, rows in self.rows.items():
-            place = np.minimum(np.searchsorted(rows, index[axis]), len(rows) - 1)
-            is_inside &= rows[place] == index[axis]
-            index[axis] = place
-        return np.where(is_inside, np.ravel_multi_index(index, self.small or (1,)), -1)
+        table = np.zeros(self.shape, np.int32)  # the pages outside the part are never touched
+        index = (self.rows.get(axis, np.arange(n)) for axis, n in enumerate(self.shape))
+        table[np.ix_(*index)] = np.arange(1, math.prod(self.small) + 1).reshape(self.small)
+        return table.take(flat) - 1
 
     def in_whole(self, flat: Any) -> Any:
         """The reverse."""
@@ -65,4 +63,6 @@ def _take(tensor: Any, rows: Array, axis: int) -> Any:
         import torch
 
         return tensor.index_select(axis, torch.as_tensor(rows, device=tensor.device))
+    if isinstance(tensor, np.ndarray) and not tensor.flags.c_contiguous:  # `take` would copy it all
+        return np.ascontiguousarray(tensor[(*[slice(None)] * axis, rows)])
     return tensor.take(rows, axis)

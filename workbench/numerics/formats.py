@@ -32,10 +32,10 @@ class Format:
     def smallest(self) -> float:
         return self.smallest_normal * self.epsilon
 
-    def ulp(self, values: Any) -> Array:
+    def ulp(self, values: Any, times: float = 1.0) -> Array:
         """The gap between neighbouring numbers at each value; infinite at inf and NaN."""
         power = (np.asarray(values, np.float64).view(np.uint64) & _EXPONENT_BITS).view(np.float64)
-        return np.maximum(power, self.smallest_normal) * self.epsilon
+        return np.maximum(power, self.smallest_normal) * (self.epsilon * times)
 
     def holds_plainly(self, values: Array) -> bool:
         """Each is zero or a normal number of this format."""

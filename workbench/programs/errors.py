@@ -50,7 +50,9 @@ class Error:
         if not self:
             return self
         tight = np.fmin(calibration.SIGMAS * np.sqrt(self.variance), HUGE)
-        bound = np.where(self.bound < np.inf, np.minimum(self.bound, tight), self.bound)
+        bound = np.minimum(self.bound, tight)
+        if not self.bound.max() < np.inf:
+            bound = np.where(self.bound < np.inf, bound, self.bound)
         return Error(np.fmin(self.variance, bound * bound), bound)
 
 
@@ -125,19 +127,21 @@ class Model:
         """After an operation that is off by `ulps`, or at worst `times` that. Zero and infinity stay."""
         size = np.abs(value)
         reach = size + error.bound
-        own = np.where((reach > 0) & (size < np.inf), ulps * format.ulp(reach), 0)
-        if overflows and not self.is_usual and not size.max() <= format.largest / 2:
+        own, peak = format.ulp(reach, ulps), size.max()
+        if not (reach.min() > 0 and peak < np.inf):
+            own = np.where((reach > 0) & (size < np.inf), own, 0)
+        if overflows and not self.is_usual and not peak <= format.largest / 2:
             may_overflow = np.fmin(reach, 2 * size) > format.largest
             own = np.where(may_overflow & (size < np.inf), np.inf, own)
-        return error + Error(own * own / 3, own * times)
+        return error + Error(own * own / 3, own if times == 1 else own * times)
 
     def flushed(self, value: Array, error: Error, format: Format) -> Error:
         """A device may turn a subnormal into zero."""
         if self.is_usual and not format.flushes(self.precision.rounding):
             return error
         size = np.abs(value)
-        is_tiny = (size - error.bound < format.smallest_normal) & (size + error.bound > 0)
-        if not is_tiny.any():
+        is_tiny = size - error.bound < format.smallest_normal
+        if not (is_tiny.any() and (is_tiny := is_tiny & (size + error.bound > 0)).any()):
             return error
         # The error is then the value itself: in place of the error so far, and not on top of it.
         lost = np.where(is_tiny, size, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -99,7 +100,7 @@ def _error_of(
                 i := activation_of(node)
             ) is not None:
                 errors[i] += within(quantization_doubt(scaled, xs[i]))
-            return model.computed(y, _product(node, xs, errors))
+            return model.computed(y, _product(node, y, xs, errors))
         case Function():
             signs = [x in program.positive for x in node.operands]
             return _function(node.op, y, xs, _carried(node, y, xs, errors, signs, model), model)
@@ -155,16 +156,18 @@ def _stored(value: Array, error: Error, tensor: Tensor, model: Model) -> Error:
     return Error(error.variance + np.zeros(value.shape), np.where(is_open, np.inf, error.bound))
 
 
-def _product(node: Node, xs: list[Array], errors: list[Error]) -> Error:
+def _product(node: Node, y: Array, xs: list[Array], errors: list[Error]) -> Error:
     (a, b), (first, second) = map(np.abs, xs), errors
     if not (first or second):
         return EXACT
     variance = (a * a + first.variance) * second.variance + b * b * first.variance
     bound = (a + first.bound) * second.bound if second else EXACT.bound
-    bound = bound + (b * first.bound if first else 0)
-    error = Error(variance * (2 if node.operands[0] is node.operands[1] else 1), bound)
+    bound = bound + b * first.bound if first else bound
+    error = Error(variance * 2 if node.operands[0] is node.operands[1] else variance, bound)
+    if not (is_infinite := np.isinf(y)).any():
+        return error
     # An infinity stays one, unless its factor may be zero.
-    return error.unless(np.isinf(a * b) & (first.bound < a) & (second.bound < b))
+    return error.unless(is_infinite & (first.bound < a) & (second.bound < b))
 
 
 def _carried(
@@ -190,10 +193,10 @@ def _carried(
             ]
         if (reach > size / 8).any():  # there may be a turn on the way
             ends += [(x + end) / 2 for end in ends]
-        spread = np.zeros(y.shape)
-        for end in ends:
-            moved = value_of(node, [*xs[:i], np.where(reach == 0, x, end), *xs[i + 1 :]])
-            spread = np.maximum(spread, _distance(y, moved))
+        if (is_exact := reach == 0).any():
+            ends = [np.where(is_exact, x, end) for end in ends]
+        moved = (value_of(node, [*xs[:i], end, *xs[i + 1 :]]) for end in ends)
+        spread = reduce(np.maximum, (_distance(y, each) for each in moved))
         if isinstance(node.op, Reduce):
             is_open = np.broadcast_to(np.isnan(reach), x.shape).any(
                 tuple(node.op.axes), keepdims=True
@@ -213,10 +216,10 @@ def _carried(
 
 def _distance(y: Array, moved: Array) -> Array:
     """Infinite if it overflows on its own side, and NaN if it may be anything."""
+    if (distance := np.abs(moved - y)).max() < np.inf:
+        return distance
     distance = error_of(y, moved)
-    if np.isinf(distance).any():
-        return np.where(np.isinf(distance) & ~(moved * y > 0), np.nan, distance)
-    return distance
+    return np.where(np.isinf(distance) & ~(moved * y > 0), np.nan, distance)
 
 
 def _function(op: Function, y: Array, xs: list[Array], error: Error, model: Model) -> Error:

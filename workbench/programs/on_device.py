@@ -27,8 +27,17 @@ _SMALL = 1 << 20  # elements of one node
 _REDUCTIONS = {"sum": "sum", "max": "amax", "min": "amin"}
 
 
+def hand_on(program: Program, feeds: Feeds, outputs: list[Array]) -> None:
+    """To the next `outputs_on`, if that is for the same arrays. They must not change meanwhile."""
+    if program.largest > _SMALL:
+        program.known["outputs"] = feeds, outputs
+
+
 def outputs_on(gpu: str | None, program: Program, feeds: Feeds) -> list[Array]:
     """A small program is not worth the trip."""
+    fed, outputs = program.known.pop("outputs", ({}, []))
+    if fed and all(_place(x) == _place(feeds[key]) for key, x in fed.items()):
+        return outputs
     if gpu and program.largest > _SMALL:
         import torch
 
@@ -38,12 +47,16 @@ def outputs_on(gpu: str | None, program: Program, feeds: Feeds) -> list[Array]:
     return outputs_of(program, feeds)
 
 
+def _place(array: Array) -> Any:
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
 def in_pytorch(device: str, program: Program, feeds: Feeds) -> list[Array]:
     """What has no rule here goes to the host and back."""
     import torch
 
     def sent(array: Array) -> Any:
-        return torch.from_numpy(np.array(array, order="C")).to(device).double()
+        return torch.tensor(np.asarray(array, order="C"), device=device).double()
 
     def compute(node: Node, xs: Sequence[Any]) -> Any:
         match node.op:

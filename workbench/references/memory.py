@@ -1,7 +1,7 @@
 """Which node each element of a traced array holds. Views and updates in place then need no rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -81,11 +81,14 @@ def gathered(nodes: Sequence[Node], labels: Array) -> Node:
 
 
 def reshaped(node: Node, shape: Shape) -> Node:
-    if node.shape == shape:
-        return node
-    if isinstance(compact(node).op, Constant):
-        return gathered([node], np.arange(node.size).reshape(shape))
-    return Node(Move(lambda array: array.reshape(shape)), [node], shape)
+    return node if node.shape == shape else _moved(node, lambda array: array.reshape(shape), shape)
+
+
+def _moved(node: Node, rearrange: Callable[[Array], Array], shape: Shape) -> Node:
+    """A constant stays one."""
+    if isinstance(op := compact(node).op, Constant):
+        return Node(replace(op, value=rearrange(np.broadcast_to(op.value, node.shape))), (), shape)
+    return Node(Move(rearrange), [node], shape)
 
 
 class Allocation:
@@ -100,7 +103,7 @@ class Allocation:
 
     def write(self, place: Place, node: Node) -> None:
         piece = compact(node)
-        if place.is_whole and piece.shape == place.shape and not isinstance(piece.op, Constant):
+        if place.is_whole and piece.shape == place.shape:
             self._whole, self._labels = piece, None
             del self._pieces[1:]
         else:
@@ -117,7 +120,7 @@ class Allocation:
             elif once.is_whole:
                 node = reshaped(self._whole, once.shape)
             else:
-                node = Node(Move(lambda x: once.of(x.ravel())), [self._whole], once.shape)
+                node = _moved(self._whole, lambda x: once.of(x.ravel()), once.shape)
             self._read[place] = broadcast(node, place.shape)
         return self._read[place]
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, is_out_of_memory, require
 from workbench.numerics.arrays import Array, Shape, as_array, is_float
+from workbench.numerics.tiles import Tile, copied, in_tiles
 from workbench.programs.graph import Node, Program
-from workbench.programs.on_device import outputs_on
+from workbench.programs.on_device import hand_on, outputs_on
 from workbench.programs.primitives import Opaque, Products, Reduce
 from workbench.references.numpy_tracer import NumpyTracer
 from workbench.references.rounding import recording_round_to
@@ -75,7 +76,7 @@ def record(reference: Reference, operands: Sequence[Operand]) -> Recording:
 
 
 def _wide(values: Array) -> Array:
-    return np.array(values, np.float64 if is_float(values) else values.dtype)
+    return copied(values, np.float64 if is_float(values) else values.dtype)
 
 
 def _results(tracer: Tracer, result: Any) -> list[Any]:
@@ -131,11 +132,13 @@ def _traced(reference: Reference, operands: Sequence[Operand], tracer: Tracer) -
     else:  # then this run is the truer one, since it ignores casts to float32
         truth = [np.atleast_1d(tracer.array(y)) for y in results]
     feeds = {each.leaf.op.key: each.values.reshape(each.leaf.shape) for each in operands}
-    values = outputs_on(reference.gpu, Program(tuple(map(tracer.node, results))), feeds)
-    for ours, theirs in zip(values, truth, strict=True):
-        _require_agreement(np.atleast_1d(ours), theirs)
     types, outputs = zip(*(_output(tracer, y) for y in results), strict=True)
+    nodes = tuple(dict.fromkeys((*map(tracer.node, results), *outputs)))
+    values = dict(zip(nodes, outputs_on(reference.gpu, Program(nodes), feeds), strict=True))
+    for y, theirs in zip(results, truth, strict=True):
+        _require_agreement(np.atleast_1d(values[tracer.node(y)]), theirs)
     program = Program(outputs, tracer.guards)
+    hand_on(program, feeds, [values[node] for node in outputs])
     for node in program.nodes:
         if isinstance(node.op, Reduce | Products):
             names = reference.axis_names(node.operands[0].shape)
@@ -157,8 +160,12 @@ def _output(tracer: Tracer, tensor: Any) -> tuple[str | None, Node]:
 def _require_agreement(ours: Array, theirs: Array) -> None:
     if ours.shape != theirs.shape:
         raise Untraceable("its recording gives another shape than it does")
+
+    def peaks(tile: Tile) -> list[float]:
+        return [np.abs(x).max(initial=0) for x in (ours[tile] - theirs[tile], ours[tile])]
+
     with np.errstate(all="ignore"):  # most agree far better, which is quicker to see
-        gap, size = (np.abs(x).max(initial=0) for x in (ours - theirs, ours))
+        gap, size = np.max(in_tiles(peaks, ours.shape), 0)
     if gap <= _AGREEMENT * 1e-3 * size < np.inf:
         return
     theirs = in_range(theirs.astype(np.float64))

@@ -194,10 +194,10 @@ class Tracer:
 
     def _is_exact(self, tensor: Any) -> bool:
         """Any kernel gets just these values."""
-        values = self.array(tensor)
-        return not is_float(values) or bool(
-            (FLOAT32.round(in_range(values)) == in_range(values)).all()
-        )
+        if not is_float(values := self.array(tensor)):
+            return True
+        changed = in_range(values[FLOAT32.round(values) != values])
+        return bool((FLOAT32.round(changed) == changed).all())
 
     def _by_calling(
         self, call: Call, operands: list[Node], results: list[Any], i: int, is_pointwise: bool
@@ -255,7 +255,9 @@ def _as_type(values: Array, dtype: np.dtype[Any]) -> Array:
 
 def in_range(values: Array) -> Array:
     """The reference runs in float64, so its `finfo(x.dtype).min` stands for a narrower type's."""
-    return np.where(np.isfinite(values), np.clip(values, -FLOAT32.largest, FLOAT32.largest), values)
+    clipped = np.asarray(np.clip(values, -FLOAT32.largest, FLOAT32.largest))
+    np.copyto(clipped, values, where=np.isinf(values))
+    return clipped
 
 
 def constant_of(values: Any, name: str = "") -> Node:

@@ -1,7 +1,7 @@
 """Some rows of a large case, as a small case. Its kernel still runs at the full size."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -26,19 +26,17 @@ SAMPLE = 1 << 19  # as `Slicer.size` counts
 
 @dataclass(frozen=True, eq=False)
 class Sampling:
-    """How a program is cut. `rows` are those of its sample."""
+    """How a case is cut. `rows` are those of its sample."""
 
     slicer: Slicer
-    counts: dict[int, int]
-    sample: Slice
     rows: Rows
-    key: Hashable
-    known: dict[Any, Any] = field(default_factory=dict)  # of the data that is added to the sample
+    sample: "Part"
+    known: dict[Any, Any]  # of the data that is added to the sample
 
     def around(self, output: int, flat: int) -> Slice:
         """A part that holds this element."""
         index = np.unravel_index(flat, self.slicer.program.outputs[output].shape)
-        axes = {axis: self.slicer.axis_in(output, axis) for axis in self.counts}
+        axes = {axis: self.slicer.axis_in(output, axis) for axis in self.rows}
         return self.slicer.sliced(
             {a: self.rows[a] if own is None else np.array([index[own]]) for a, own in axes.items()}
         )
@@ -56,14 +54,15 @@ def sampling(whole: Oracle) -> Sampling | None:
     blocked = tuple((i, len(spec.shape) - 1) for i, spec in enumerate(specs) if spec.scaled)
     if (found := _sampling(program, blocked)) is None:
         return None
-    small = Part(whole, found.sample).oracle.case
+    slicer, rows, sample, key = found
+    small = Part(whole, sample).oracle.case
     data = [
         (small.domain(key) if isinstance(key, int) else key) if small.varies(key) else x
         for key, x in small.feeds.items()
     ]
-    first = _first_like(found.key, key_of([data, [spec.dtype for spec in specs]]))
-    sample = replace(found.sample, program=first.setdefault("program", found.sample.program))
-    return replace(found, sample=sample, known=first)
+    first = _first_like(key, key_of([data, [spec.dtype for spec in specs]]))
+    sample = replace(sample, program=first.setdefault("program", sample.program))
+    return Sampling(slicer, rows, Part(whole, sample), first)
 
 
 @lru_cache(maxsize=2)
@@ -73,7 +72,9 @@ def _first_like(*key: Hashable) -> dict[Any, Any]:
 
 
 @lru_cache(maxsize=2)
-def _sampling(program: Program, whole: tuple[tuple[int, int], ...]) -> Sampling | None:
+def _sampling(
+    program: Program, whole: tuple[tuple[int, int], ...]
+) -> tuple[Slicer, Rows, Slice, Hashable] | None:
     slicer = Slicer(program, whole)
     counts = slicer.counts(SAMPLE)
     if not slicer.is_worth(counts):
@@ -83,7 +84,7 @@ def _sampling(program: Program, whole: tuple[tuple[int, int], ...]) -> Sampling 
         sample = slicer.sliced(rows)
     except Entangled:
         return None
-    return Sampling(slicer, counts, sample, rows, fingerprint(sample.program))
+    return slicer, rows, sample, fingerprint(sample.program)
 
 
 def _sampled(length: int, count: int) -> Array:

@@ -17,6 +17,7 @@ from workbench.numerics.arrays import Array, Shape, as_array, checked_shape, cyc
 from workbench.numerics.catalog import format_name, held, scaled_format
 from workbench.numerics.formats import FLOATS, FORMATS, SMALL_FLOATS, is_float_type
 from workbench.numerics.scaled import Parts, Scaled
+from workbench.numerics.tiles import copied
 from workbench.programs.index_slips import HIDES
 from workbench.tensors.strides import overlaps, restrided
 from workbench.testcases.literals import keywords, literal
@@ -28,6 +29,7 @@ _DTYPES = (
 )
 # As a `device`, each says that the kernel gets that library's arrays. The reference gets numpy's.
 OTHER_LIBRARIES = ("cupy", "jax")
+_GLANCE = 64  # elements, which show that most tensors are no mask
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -72,6 +74,8 @@ class Spec:
     def hidden(self) -> float | None:
         """What it adds where it hides, if the example is an additive mask."""
         if self.values is None or self.dtype not in FORMATS:
+            return None
+        if ((first := self.values.flat[:_GLANCE]) > HIDES)[first != 0].any():
             return None
         low = self.values.min()
         is_a_mask = low <= HIDES and ((self.values == low) | (self.values == 0)).all()
@@ -256,7 +260,7 @@ def _named(spec: Spec, text: str) -> Spec:
 def _example(source: Any) -> Spec:
     if isinstance(source, Spec):
         return source
-    values = np.array(as_array("the tensor", source), order="C")
+    values = as_array("the tensor", source)
     shape = values.shape and checked_shape("the tensor", values.shape)
     dtype = one_of("dtype", type_name(getattr(source, "dtype", values.dtype)), _DTYPES)
     spec = Spec(shape=shape, dtype=dtype, axes=("",) * len(shape), library="numpy")
@@ -268,7 +272,7 @@ def _example(source: Any) -> Spec:
         spec = replace(spec, strides=tuple(step // source.itemsize for step in source.strides))
     home = type(source).__module__.partition(".")[0].removesuffix("lib")
     spec = replace(spec, device=home) if home in OTHER_LIBRARIES else spec
-    return replace(spec, values=spec.stored(values))
+    return replace(spec, values=copied(values, spec.stored(values.flat[:1]).dtype))
 
 
 def _from_parts(source: Any, dtype: str) -> Spec | None:

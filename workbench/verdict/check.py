@@ -110,9 +110,10 @@ def _variant(trial: Trial, own: Report, case: FunctionCase, is_a_view: bool) -> 
     other = Trial(case, trial.options, trial.backend, worker=trial.worker)
     try:
         # A view has the case's own values, and most kernels give the very same result for it.
-        if is_a_view and other.sampling and _is_right_in_part(other, own):
+        sampling = (trial.answer or trial).sampling
+        if is_a_view and sampling and _is_right_in_part(other, sampling.sample, own):
             return own
-        if is_a_view and not other.sampling:
+        if is_a_view and not sampling:
             result = other.run(fill=NAN_FILL)
             pairs = zip(result.outputs, own.actual, strict=False)
             if not result.damage and all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
@@ -137,11 +138,10 @@ def _stretched(trial: Trial) -> Report:
         trial.worker.stop()  # which gives the memory back
 
 
-def _is_right_in_part(trial: Trial, own: Report) -> bool:
-    trial = trial.answered(own.actual, [each.dtype for each in own.tensors])
-    assert trial.sampling and own.arithmetic
-    part = Part(trial.oracle, trial.sampling.sample)
-    outputs = trial.run_part(part, part.oracle.case).outputs
+def _is_right_in_part(view: Trial, part: Part, own: Report) -> bool:
+    view = view.answered(own.actual, [each.dtype for each in own.tensors])
+    assert own.arithmetic
+    outputs = view.run_part(Part(view.oracle, part.slice), part.oracle.case).outputs
     if tuple(y.shape for y in outputs) != part.oracle.case.output_shapes:
         return False
     is_same = all(map(np.array_equal, outputs, part.outputs(own.actual)))

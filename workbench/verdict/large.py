@@ -50,7 +50,7 @@ class Large:
     is_unsure: bool = False  # the whole case would give a better report
 
     def report(self) -> Report:
-        sample = Part(self.whole, self.sampling.sample)
+        sample = self.sampling.sample
         with np.errstate(all="ignore"), Progress("Parts") as progress:
             seen = self._seen(sample)
             part, report = sample, self._decided(sample, seen, self.run)
@@ -158,7 +158,7 @@ class Large:
         fitter = Fitter(self.whole, self.declared, whole.actual, wrong)
         arrays = (whole.expected, whole.actual, whole.error, screen.budget, screen.limit, wrong)
         evidence = Evidence(fitter, output, *arrays, whole.unwritten)
-        if part.slice is not self.sampling.sample:
+        if part is not self.sampling.sample:
             slips = [replace(f, message=f"in the worst rows, {f.message}") for f in slips]
         findings = by_position(evidence, slips)
         self.is_unsure |= findings[0].kind == "mismatch" and bool(wrong.mean() > _WIDESPREAD)

@@ -8,6 +8,7 @@ from workbench.backends.base import Result
 from workbench.errors import Crashed
 from workbench.numerics.arrays import Array, error_of, index_text
 from workbench.numerics.cut import Cut
+from workbench.numerics.tiles import in_tiles
 from workbench.programs.errors import Level
 from workbench.reports.report import Finding
 from workbench.tensors.buffer import FRONT_FILL, NAN_FILL, NUMBER_FILL, Fill
@@ -75,7 +76,7 @@ def difference(trial: Trial, a: Result, b: Result, unwritten: tuple[Array, ...])
     if [y.shape for y in a.outputs] != [y.shape for y in b.outputs]:
         return "the shapes differ"
     for i, (one, other) in enumerate(zip(a.outputs, b.outputs, strict=True)):
-        if one.dtype == other.dtype and np.array_equal(_bits(one), _bits(other)):
+        if one.dtype == other.dtype and _are_equal(one, other):
             continue
         oracle, cut = trial.oracle, Cut(one.shape, {})
         gaps = np.where(unwritten[i] if unwritten else False, 0, error_of(one, other))
@@ -99,8 +100,9 @@ def difference(trial: Trial, a: Result, b: Result, unwritten: tuple[Array, ...])
     return None
 
 
-def _bits(values: Array) -> Array:
-    return values.view(f"u{values.itemsize}")
+def _are_equal(one: Array, other: Array) -> bool:
+    a, b = (values.view(f"u{values.itemsize}") for values in (one, other))
+    return all(in_tiles(lambda tile: np.array_equal(a[tile], b[tile]), a.shape))
 
 
 def _cause(

@@ -114,7 +114,7 @@ class Observation:
         return self._within[key]
 
     def is_explained_by(self, precision: Precision, level: Level = Level.WORST) -> bool:
-        is_within = self.is_within(precision, level) or self.is_within(precision, Level.USUAL)
+        is_within = self.is_within(precision, Level.USUAL) or self.is_within(precision, level)
         return is_within and not self.leans(precision)
 
     def leans(self, precision: Precision) -> bool:

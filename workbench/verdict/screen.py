@@ -3,18 +3,19 @@
 The screen decides no verdict. It only says where to work the allowance out exactly.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from workbench.numerics.arrays import Array, Shape, error_of
+from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.cut import Cut
 from workbench.numerics.formats import FLOAT32, Format
+from workbench.numerics.tiles import Tile, in_tiles
 
-_BLOCK = 1 << 15  # elements, which stay in the cache
 _MARGIN = 2.0
 _STEADY = 0.5  # the deviation of a share's logarithm
 # Not the least, which a row as exact as the first of a causal attention would set.
@@ -42,11 +43,11 @@ class Screened:
 
 def screened(expected: Array, actual: Array, format: Format | None, sample: Allowed) -> Screened:
     """An allowance is a store's half ulp, and a share of either the value or its row and column."""
-    budget, limit, score = (np.zeros(expected.shape, np.float32) for _ in range(3))
-    largest, too_large = format.largest if format else np.inf, 0
+    budget, limit, score = (np.empty(expected.shape, np.float32) for _ in range(3))
+    largest = format.largest if format else np.inf
     with np.errstate(all="ignore"):
-        scale = _scale(expected, sample.cut)
-        sizes = (np.abs(sample.cut.of(expected)), sample.cut.of(scale))
+        factors = _scale(expected, sample.cut)
+        sizes = (np.abs(sample.cut.of(expected)), math.prod(map(sample.cut.of, factors)))
         store = _store(sizes[0], format)
         shares = [(sample.limit - store) / size for size in sizes]
         spreads = [_of_positive(lambda x: np.log(x).std(), each) for each in shares]
@@ -57,19 +58,24 @@ def screened(expected: Array, actual: Array, format: Format | None, sample: Allo
         if spreads[follows] > _STEADY:
             other = _of_positive(np.min, shares[1 - follows]) / margin
         usual = _of_positive(np.median, (sample.budget - store) / sizes[follows])
-        for block in _blocks(expected.shape):
-            y, got, size = expected[block], actual[block], np.abs(expected[block])
+        factors = [np.broadcast_to(each, expected.shape) for each in factors]
+
+        def screen(tile: Tile) -> int:
+            y, got, size, too_large = expected[tile], actual[tile], np.abs(expected[tile]), 0
             if not size.max() <= min(largest, FLOAT32.largest):  # a store may overflow or saturate
-                too_large += int(np.count_nonzero((size > largest) & (size < np.inf)))
+                too_large = int(np.count_nonzero((size > largest) & (size < np.inf)))
                 top = np.where(size > largest, 0.5, 1) * largest
                 y, got = np.clip(y, -top, top), np.clip(got, -top, top)
                 size = np.nan_to_num(np.abs(y), posinf=0)
-            first, second = (scale[block], size) if follows else (size, scale[block])
+            scale = reduce(np.multiply, (each[tile] for each in factors))
+            first, second = (scale, size) if follows else (size, scale)
             store = _store(size, format)
             allowed = (np.maximum(main * first, other * second) if other else main * first) + store
-            limit[block], budget[block] = allowed, np.minimum(usual * first + store, allowed)
-            score[block] = np.fmax(error_of(y, got) / allowed, 0)
-    return Screened(budget, limit, score, too_large)
+            limit[tile], budget[tile] = allowed, np.minimum(usual * first + store, allowed)
+            score[tile] = np.fmax(error_of(y, got) / allowed, 0)
+            return too_large
+
+        return Screened(budget, limit, score, sum(in_tiles(screen, expected.shape)))
 
 
 def _store(size: Array, format: Format | None) -> Array:
@@ -84,23 +90,30 @@ def _of_positive(statistic: Callable[[Array], Any], shares: Array) -> float:
     return float(statistic(shares)) if shares.size else 0.0
 
 
-def _scale(expected: Array, cut: Cut) -> Array:
-    """The size of an element's neighbours: the product of its rows' shares, along each cut axis."""
-    values, axes = expected, list(range(expected.ndim))
-    if not np.isfinite(total := np.vdot(values, values)):
-        values = np.nan_to_num(expected, posinf=0, neginf=0).clip(-1e100, 1e100)
-        total = np.vdot(values, values)
-    scale = np.sqrt(total / values.size)
-    for axis in cut.rows:
-        energy = np.einsum(values, axes, values, axes, [axis]) * values.shape[axis] / (total or 1)
-        scale = scale * np.sqrt(energy).reshape([-1, *[1] * (len(axes) - 1 - axis)])
-    return np.broadcast_to(scale, values.shape)
+def _scale(expected: Array, cut: Cut) -> list[Array]:
+    """Their product is the size of an element's neighbours. There is one for each cut axis."""
+    axes = list(cut.rows) or [0]
+    found = energies(expected, axes)
+    if not np.isfinite(found[0].sum()):
+        found = energies(np.nan_to_num(expected, posinf=0, neginf=0).clip(-1e100, 1e100), axes)
+    total = found[0].sum()
+    shares = [np.sqrt(each * each.size / (total or 1)) for each in found]
+    return [np.sqrt(total / expected.size) * (shares[0] if cut.rows else 1), *shares[1:]]
 
 
-def _blocks(shape: Shape) -> list[tuple[slice, ...]]:
-    inner = int(np.prod(shape[1:]))
-    if inner > _BLOCK:
-        rests = _blocks(shape[1:])
-        return [(slice(i, i + 1), *rest) for i in range(shape[0]) for rest in rests]
-    step = _BLOCK // inner
-    return [(slice(i, i + step),) for i in range(0, shape[0], step)]
+def energies(values: Array, axes: Sequence[int]) -> list[Array]:
+    """The sums of squares along each of these axes, in shapes that broadcast against the values."""
+    every = range(values.ndim)
+
+    def summed(tile: Tile) -> tuple[Tile, list[Array]]:
+        squares = np.square(values[tile])
+        return tile, [squares.sum(tuple(i for i in every if i != axis)) for axis in axes]
+
+    sums = [np.zeros(values.shape[axis]) for axis in axes]
+    for tile, parts in in_tiles(summed, values.shape):
+        for axis, total, part in zip(axes, sums, parts, strict=True):
+            total[tile[axis]] += part
+    return [
+        total.reshape([-1 if i == axis else 1 for i in every])
+        for axis, total in zip(axes, sums, strict=True)
+    ]

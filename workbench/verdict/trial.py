@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from workbench.backends.base import Backend, Job, Result, Stretch
+from workbench.backends.base import NOWHERE, Backend, Job, Result, Stretch
 from workbench.backends.choose import execute
 from workbench.backends.process.worker import WORKER, Worker
 from workbench.errors import Raised
@@ -53,6 +53,7 @@ class Trial:
     shared: dict[Any, Any] = field(default_factory=dict)
     worker: Worker = field(default=WORKER, kw_only=True)
     stretch: Stretch | None = field(default=None, kw_only=True)  # of every run
+    answer: "Trial | None" = field(default=None, init=False)  # what `answered` gave last
 
     def cached(self, key: Any, make: Callable[[], Cached]) -> Cached:
         key = (form(self.original, self.options), key)
@@ -90,7 +91,7 @@ class Trial:
             return self
         case = with_narrow_results(self.unrounded.answered(outputs, types), types)
         shared = self.cached((tuple(types), case.result_types, case.updates), dict[Any, Any])
-        trial = replace(self, shared=shared)
+        trial = self.answer = replace(self, shared=shared)
         trial.unrounded = case
         if "declared" in vars(self):
             trial.declared = self.declared
@@ -120,7 +121,7 @@ class Trial:
         job = Job(case or self.case, self.options, self.placement, fill, stretch or self.stretch)
         result = execute(self.backend, job, self.worker)
         if outputs := decoded_outputs(job.case, result.outputs):
-            untouched = tuple(np.zeros(y.shape, bool) for y in outputs)
+            untouched = (NOWHERE,) * len(outputs)
             types = tuple(y.dtype.name for y in outputs)
             return replace(result, outputs=outputs, untouched=untouched, types=types)
         return result
@@ -196,7 +197,7 @@ class Trial:
             largest, rest = self.oracle.program.largest, (unwritten, memory, is_added)
             with suppress(Entangled):
                 if self.sampling:
-                    run = counted(partial(self.run_part, Part(self.oracle, self.sampling.sample)))
+                    run = counted(partial(self.run_part, self.sampling.sample))
                     large = Large(self.oracle, self.sampling, outputs, self.declared, run, *rest)
                     report = large.report()
                     if largest > _DIAGNOSED or not large.is_unsure:

@@ -1,6 +1,7 @@
 """Messages to and from the worker. Large arrays go beside the pickle, to save copying them."""
 
 import os
+import socket
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pickle import PickleBuffer
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-_LARGE = 1 << 16  # bytes
+_LARGE, _ROOM = 1 << 16, 1 << 22  # bytes
 
 
 class Beside(list[memoryview]):
@@ -18,6 +19,15 @@ class Beside(list[memoryview]):
         if is_large := buffer.raw().nbytes > _LARGE:
             self.append(buffer.raw())
         return not is_large
+
+
+def roomy_pipe() -> list[Connection]:
+    """Each time that a pipe fills, the two processes must wake each other."""
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ROOM)
+    return [Connection(end.detach()) for end in ends]
 
 
 def send(pipe: Connection, message: Any, buffers: Sequence[memoryview]) -> None:

@@ -13,12 +13,11 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from multiprocessing.connection import Pipe
 from typing import Any
 
 from workbench.backends.process import keeper, serving
 from workbench.backends.process.serving import Stale
-from workbench.backends.process.transfer import receive, send
+from workbench.backends.process.transfer import receive, roomy_pipe, send
 from workbench.errors import Crashed, WorkbenchError, memory_limit, out_of_memory
 from workbench.interrupts import held
 
@@ -127,7 +126,7 @@ class Worker:
 
     def _spawned(self) -> subprocess.Popen[bytes]:
         self._log, self._alarm = _log_file(), _log_file()
-        self._pipe, theirs = Pipe()
+        self._pipe, theirs = roomy_pipe()
         script = (
             f"import runpy, sys; sys.path[:] = sys.argv[1:];"
             f" runpy.run_path({keeper.__file__!r})['keep']({os.getpid()});"

@@ -15,6 +15,7 @@ from workbench.backends.user.stretching import stretched
 from workbench.backends.user.triton_launches import Watched, watching
 from workbench.errors import Crashed, Raised, WorkbenchError
 from workbench.numerics.arrays import Array, as_array, type_name
+from workbench.numerics.tiles import copied
 from workbench.references.trees import leaves
 from workbench.tensors.layout import widened
 from workbench.testcases.function_case import OUT, FunctionCase
@@ -142,4 +143,6 @@ def _collected(
 
 
 def as_output(value: Any) -> Array:
-    return np.atleast_1d(np.array(widened(as_array("the output", value))))
+    values = widened(as_array("the output", value))
+    is_fetched = getattr(value, "is_cuda", False)  # and so is a copy already
+    return np.atleast_1d(values if is_fetched else copied(values, values.dtype))

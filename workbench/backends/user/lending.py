@@ -29,7 +29,7 @@ class Loan:
         self._memory: Any = room[start : start + length]
         if values is not None:
             self._view(self._memory)[...] = values.reshape(spec.shape)
-        self._before = self._memory.copy()
+        self._before = self._memory if library == "torch" else self._memory.copy()
         self.tensor: Any = self._on_device() if library == "torch" else self._view(self._memory)
         if library == "cupy":
             self._memory, self.tensor = as_cupy(self._memory, self.tensor)
@@ -68,14 +68,19 @@ class Loan:
 
     def returned(self) -> tuple[Array, Array, bool]:
         """Its values now, which of them are as they were, and whether anything around them changed."""
-        now, bits = as_array("memory", self._memory), f"u{self._dtype.itemsize}"
-        if np.array_equal(now.view(np.uint64), self._before.view(np.uint64)):
+        if self._is_unchanged():
             return self._view(self._before), np.broadcast_to(True, self.spec.shape), False
-        now = now.copy()
+        now, bits = as_array("memory", self._memory).copy(), f"u{self._dtype.itemsize}"
         values = self._view(now).copy()
         is_same = np.asarray(self._view(now, bits) == self._view(self._before, bits))
         self._view(now, bits)[...] = self._view(self._before, bits)
         return values, is_same, not np.array_equal(now, self._before)
+
+    def _is_unchanged(self) -> bool:
+        if getattr(self._memory, "is_cuda", False):  # sending is quicker than fetching
+            return self._memory.equal(self._memory.new_tensor(self._before))
+        now = as_array("memory", self._memory)
+        return np.array_equal(now.view(np.uint64), self._before.view(np.uint64))
 
 
 class ScaledLoan(Loan):

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
-
+from workbench.backends.base import NOWHERE
 from workbench.backends.process.serving import uncounted
 from workbench.backends.user.lending import Loan
 from workbench.errors import Raised
@@ -32,7 +31,7 @@ class Watched:
         for each in self.loans:
             if each.tensor is result:
                 return each.returned()[1].reshape(values.shape)
-        return np.zeros(values.shape, bool)
+        return NOWHERE
 
     def all_damage(self) -> list[str]:
         outside = (each.spec for each in self.loans if each.returned()[2])
