@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from workbench.numerics.tiles import in_tiles
 from workbench.programs.on_device import in_pytorch
 from workbench.programs.slicing import Slicer
 from workbench.programs.values import outputs_of
@@ -218,6 +219,8 @@ def test_one_element_of_a_product_is_not_put_down_to_a_float16_accumulator():
     case, outputs = wb.case(product, a, b), a @ b
     outputs[20, 7] *= 1.01
     assert wb.judge(case, outputs).verdict == "fail"
+    outputs[20, 7] = np.float16(outputs[20, 7])  # it ends in zeros, as such a sum's results do
+    assert wb.judge(case, outputs).verdict == "fail"
     terms = (a[:, None] * b.T).astype(np.float16).reshape(40, 24, 8, -1)
     in_parts = np.cumsum(terms, -1, np.float16)[..., -1].sum(-1, np.float32)
     assert "a float16 accumulator" in wb.judge(case, in_parts).findings[0].message
@@ -254,6 +257,47 @@ def test_a_pytorch_kernel_gets_its_views_and_may_need_gradients():
     assert (report.verdict, is_in_parts(report)) == ("pass", True)
     steps = [(WIDTH, 1), (1, ROWS), (WIDTH + 4, 1), (2 * WIDTH, 2)]
     assert strides == {((ROWS, WIDTH), each, True) for each in steps}
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(16, 1), (12, 4)])
+def test_a_convolution_is_cut_into_its_samples(channels, groups):
+    torch = pytest.importorskip("torch")
+
+    def convolution(x, w, bias):
+        return torch.nn.functional.conv2d(x, w, bias, padding=1, groups=groups).relu()
+
+    def spoilt(x, w, bias):
+        y = convolution(x, w, bias)
+        y[9, 5, 20, 30] += 2
+        return y
+
+    shapes = (16, 4, 48, 48), (channels, 4 // groups, 3, 3), (channels,)
+    case = wb.case(convolution, *map(torch.from_numpy, normals(*shapes)))
+    report = wb.check(case, here(convolution))
+    assert (report.verdict, is_in_parts(report)) == ("pass", True)
+    report = wb.check(case, here(spoilt))
+    assert report.failed and "axis0=9 axis1=5 axis2=20 axis3=30" in report.summary
+
+
+def test_the_values_from_recording_serve_only_the_data_that_was_recorded():
+    (x,) = normals((1100, 1000))
+    for other in (x, -x):
+        case = wb.case(lambda x: 2 * x, x).holding([other], {})
+        np.testing.assert_array_equal(wb.judge(case, 2 * other).expected[0], 2 * other)
+
+
+def test_a_large_dump_with_few_values_is_still_seen_to_be_printed():
+    x = np.zeros((1100, 1000), np.float32)
+    x[500, 1:17] = normals((16,))[0]
+    report = wb.judge(wb.case(lambda x: x / 3, x), np.round(x.astype(float) / 3, 5).astype("f4"))
+    assert report.verdict == "pass" and "as if printed" in str(report)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (1 << 21,), (3, 1 << 19), (300, 70, 60)])
+def test_tiles_cover_each_element_once(shape):
+    counts = np.zeros(shape, np.int8)
+    in_tiles(lambda tile: counts.__setitem__(tile, counts[tile] + 1), shape)
+    assert (counts == 1).all()
 
 
 @pytest.mark.parametrize("how", ["in place", "out"])

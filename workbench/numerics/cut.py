@@ -64,5 +64,5 @@ def _take(tensor: Any, rows: Array, axis: int) -> Any:
 
         return tensor.index_select(axis, torch.as_tensor(rows, device=tensor.device))
     if isinstance(tensor, np.ndarray) and not tensor.flags.c_contiguous:  # `take` would copy it all
-        return np.ascontiguousarray(tensor[(*[slice(None)] * axis, rows)])
+        return np.ascontiguousarray(tensor[(slice(None),) * axis + (rows,)])
     return tensor.take(rows, axis)

@@ -42,12 +42,12 @@ def spatial_axes(rank: int) -> str:
 
 def patches(padded: Array, windows: Sequence[Window]) -> Array:
     """A (channel, *kernel, *output) view of an input that has its padding."""
-    rank = len(windows)
-    axes = tuple(range(1, rank + 1))
-    view = np.lib.stride_tricks.sliding_window_view(padded, [w.extent for w in windows], axes)
-    steps = [*(w.stride for w in windows), *(w.dilation for w in windows)]
-    view = view[(slice(None), *(slice(None, None, step) for step in steps))]
-    return view.transpose(0, *range(rank + 1, 2 * rank + 1), *axes)
+    padded = np.ascontiguousarray(padded)
+    axes = list(zip(windows, padded.shape[1:], padded.strides[1:], strict=True))
+    taps = [(w.kernel, w.dilation * step) for w, _, step in axes]
+    places = [((n - w.extent) // w.stride + 1, w.stride * step) for w, n, step in axes]
+    shape, strides = zip((len(padded), padded.strides[0]), *taps, *places, strict=True)
+    return np.ndarray(shape, padded.dtype, padded.data, 0, strides)
 
 
 def _by_im2col(
@@ -57,13 +57,14 @@ def _by_im2col(
     outputs, rank, view = len(weight), len(geometry), patches(padded, geometry)
     matrix = weight.reshape(group, outputs // group, -1)
     start = None if bias is None else bias.reshape(group, -1, 1)
-    rows = geometry[0].outputs
+    rows = view.shape[rank + 1]
     step = max(1, _COLUMN_ELEMENTS * rows // view.size)
     parts = []
     for first in range(0, rows, step):
         columns = view[(slice(None),) * (rank + 1) + (slice(first, first + step),)]
         parts.append(product(matrix, columns.reshape(group, matrix.shape[-1], -1), start))
-    return np.concatenate(parts, -1).reshape(outputs, *(window.outputs for window in geometry))
+    sums = np.concatenate(parts, -1) if len(parts) > 1 else parts[0]
+    return sums.reshape(outputs, *view.shape[rank + 1 :])
 
 
 def convolve(
@@ -89,5 +90,5 @@ def convolve(
     batch = padded.shape[: -1 - len(geometry)]
     shape = (*batch, weight.shape[0], *(window.outputs for window in geometry))
     start = () if bias is None else (bias.reshape(-1, *[1] * len(geometry)),)
-    op = Products(function, dict(enumerate(terms, 1)), **traits)
+    op = Products(function, dict(enumerate(terms, 1)), has_samples=bool(batch), **traits)
     return Node(op, (weight, padded, *start), shape)

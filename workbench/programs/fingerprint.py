@@ -38,6 +38,7 @@ def key_of(value: Any) -> Hashable:
             return key_of((value.__func__, value.__self__))
         case FunctionType() if value.__module__.startswith("workbench."):
             held = [cell.cell_contents for cell in value.__closure__ or ()]
+            held = [each for each in held if each is not value]  # it may call itself
             return value.__code__, key_of((held, value.__defaults__))
     if getattr(value, "__module__", None) == "numpy" and callable(value):
         return value

@@ -28,9 +28,10 @@ from workbench.programs.primitives import (
     Wide,
 )
 from workbench.programs.quantized import activation_of, near_ties, quantization_doubt
-from workbench.programs.sums import multiplied, summed
+from workbench.programs.sums import Terms, multiplied, summed
 from workbench.programs.values import Values, value_of
 
+_KEPT = 1 << 16  # elements; a larger program's terms are worked out again
 _HALF_ULPS = 4  # no function has more: OpenCL's bounds for half are tighter than those for float
 
 
@@ -49,8 +50,9 @@ def noise(
     model: Model,
     inputs: Mapping[int | str, Tensor],
     outputs: Sequence[Tensor],
+    terms: dict[Node, Terms],
 ) -> list[Error]:
-    """The error of each output, once it is stored."""
+    """The error of each output, once it is stored. `terms` is kept between calls on the same values."""
     errors: dict[Node, Error] = {}
     wide, last_uses = (
         replace(model, is_wide=True),
@@ -62,7 +64,8 @@ def noise(
             if isinstance(node.op, Input):
                 error = _loaded(values[node], inputs[node.op.key], here)
             else:
-                error = _error_of(program, node, values, [errors[x] for x in node.operands], here)
+                carried = [errors[x] for x in node.operands]
+                error = _error_of(program, node, values, carried, here, terms)
             errors[node] = error if isinstance(node.op, Move) else error.tightened()
             for x in set(node.operands):
                 if last_uses[x] is node and x not in program.outputs:
@@ -74,7 +77,12 @@ def noise(
 
 
 def _error_of(
-    program: Program, node: Node, values: Values, errors: list[Error], model: Model
+    program: Program,
+    node: Node,
+    values: Values,
+    errors: list[Error],
+    model: Model,
+    terms: dict[Node, Terms],
 ) -> Error:
     y, xs = values[node], [values[x] for x in node.operands]
     match node.op:
@@ -111,7 +119,10 @@ def _error_of(
         case Reduce("prod"):
             return multiplied(node, y, xs[0], errors[0], model)
         case Reduce("sum") | Products():
-            return summed(node, y, xs, errors, model)
+            of = terms.get(node) or Terms(node, y, xs)
+            if program.largest <= _KEPT:
+                terms[node] = of
+            return summed(of, y, xs, errors, model)
         case Via(stored, format):
             format = format or (stored and model.staging) or model.arithmetic
             error = model.rounded(xs[1], EXACT, format, calibration.ROUNDINGS * model.ulps, False)

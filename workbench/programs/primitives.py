@@ -73,6 +73,7 @@ class Products:
     integer: bool = False  # the sums are exact
     has_factors: bool = True  # if not, the second operand is 1: these are running or scattered sums
     dilations: Shape | None = None  # of a convolution that a Winograd transform can compute
+    has_samples: bool = False  # its first axis is a batch, which only the second operand has
 
 
 @dataclass(frozen=True, eq=False)

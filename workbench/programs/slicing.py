@@ -152,7 +152,7 @@ class Slicer:
                 is_an_axis = node.shape[place[0]] == self.shape[axis]
                 return is_an_axis and (key, place[0]) not in self._whole
             case Products(function):
-                return function is as_matrices
+                return function is as_matrices or (node.op.has_samples and place[0] == 0)
         return not isinstance(node.op, Opaque | Quantize)
 
     def _needs(self, node: Node, axis: int, place: Place | None) -> list[Place | None]:
@@ -164,6 +164,7 @@ class Slicer:
         back, step = place[0] - len(node.shape), place[1]
         # The rows of a product come from its first factor alone, and its columns from the second.
         absent = {-1: 0, -2: 1}.get(back) if isinstance(node.op, Products) else None
+        absent = 0 if getattr(node.op, "has_samples", False) else absent
         return [
             (len(x.shape) + back, step)
             if i != absent and len(x.shape) >= -back and x.shape[back] == node.shape[back]

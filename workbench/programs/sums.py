@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -21,24 +22,53 @@ _TILE_REACH = 7  # F(6,3) has tiles of 8
 _TRANSFORM_RANGE = 256  # how far a transformed value can exceed those that it came from
 
 
+class Terms:
+    """What a sum's noise needs to know of its data, at any precision. Infinities count as zeros.
+
+    For a Reduce, `xs` is its terms. For Products, it is their factors and maybe a start.
+    """
+
+    def __init__(self, node: Node, y: Array, xs: Sequence[Array]) -> None:
+        self.node, self.has_infinity = node, not np.isfinite(y).all()
+        self.xs = [np.nan_to_num(x, posinf=0, neginf=0) for x in xs] if self.has_infinity else xs
+        self.sizes = [np.abs(x) for x in self.xs]
+        self.total = value_of(node, self.xs) if self.has_infinity else y
+
+    @cached_property
+    def squares(self) -> Array:
+        return value_of(self.node, [size * size for size in self.sizes])
+
+    @cached_property
+    def magnitudes(self) -> Array:
+        return value_of(self.node, self.sizes)
+
+    @cached_property
+    def ordinary(self) -> Array:
+        """A partial sum's mean square, in an ordinary order."""
+        count, y = math.prod(term_shape(self.node)), self.total
+        early = self.xs[0] * spread_terms(self.node, np.arange(count) < count // 2)
+        halfway = value_of(self.node, [early, *self.xs[1:2]])
+        return np.maximum(y * y / 3 + self.squares / 2, halfway**2 / 2)
+
+    @cached_property
+    def nonzero(self) -> Array:
+        marks = [(each != 0).astype(np.float32) for each in self.sizes]
+        return value_of(self.node, marks).astype(float)
+
+
 def summed(
-    node: Node, y: Array, xs: Sequence[Array], errors: Sequence[Error], model: Model
+    of: Terms, y: Array, xs: Sequence[Array], errors: Sequence[Error], model: Model
 ) -> Error:
-    """For a Reduce, `xs` is its terms. For Products, it is their factors and maybe a start."""
+    node, finite, sizes, whole = of.node, of.xs, of.sizes, of.total
     is_products, errors = isinstance(node.op, Products), list(errors)
     format = model.operands if is_products and node.op.has_factors and not node.op.integer else None
     if format:
         errors[:2] = (model.narrowed(xs[i], errors[i], format) for i in (0, 1))
         errors[:2] = (model.flushed(xs[i], errors[i], format) for i in (0, 1))
-    has_infinity = not np.isfinite(y).all()
-    finite = [np.nan_to_num(x, posinf=0, neginf=0) for x in xs] if has_infinity else xs
-    sizes = [np.abs(x) for x in finite]
-    whole = value_of(node, finite) if has_infinity else y
-    squares = value_of(node, [size * size for size in sizes])
     error = _carried(node, sizes, errors)
     if error:
         # Errors with one cause, such as a shared divisor, are as well aligned as their terms.
-        alignment = np.fmax(whole * whole / squares, 1)
+        alignment = np.fmax(whole * whole / of.squares, 1)
         error = Error(
             error.variance * alignment, np.where(error.bound < np.inf, error.bound, np.nan)
         )
@@ -50,7 +80,7 @@ def summed(
         error = Error(np.maximum(error.variance, known**2), np.maximum(error.bound, known))
     if not (is_products and node.op.integer):
         is_cut = has_float8_factors(node, model.precision)
-        error = error + _own(node, whole, finite, sizes, squares, _promoted(model, is_cut))
+        error = error + _own(of, _promoted(model, is_cut))
         if is_cut:
             factors = [format.round(x, saturate=True) if format else x for x in finite[:2]]
             error = error + cut_sums(node, factors, model.precision)
@@ -63,7 +93,7 @@ def summed(
             elif node.op.dilations:
                 error = error + _winograd(node, whole, xs, model)
         error = model.staged(whole, error)
-    if has_infinity:
+    if of.has_infinity:
         error = error.unless(np.isinf(y) & (error.bound < np.inf))
         for i in (0, 1) * is_products:  # zero times infinity
             marks: list[Array] = [np.isinf(x) * 1.0 for x in xs[:2]]
@@ -98,26 +128,21 @@ def _carried(node: Node, sizes: list[Array], errors: list[Error]) -> Error:
     return total
 
 
-def _own(
-    node: Node, y: Array, xs: Sequence[Array], sizes: list[Array], squares: Array, model: Model
-) -> Error:
+def _own(of: Terms, model: Model) -> Error:
     """Each addition rounds a partial sum. How large those get depends on the order."""
-    format, level, size = model.accumulator, model.level, np.abs(y)
+    node, y, format, level = of.node, of.total, model.accumulator, model.level
     if level is Level.EXACT_SUMS:
         return model.rounded(y, EXACT, format, model.ulps)
     count, roundoff = math.prod(term_shape(node)), format.epsilon * model.ulps
-    magnitudes = value_of(node, sizes)
+    size, squares, magnitudes, ordinary = np.abs(y), of.squares, of.magnitudes, of.ordinary
     peak = (magnitudes + size) / 2  # all the terms of one sign may come first
-    halfway = value_of(node, [xs[0] * spread_terms(node, np.arange(count) < count // 2), *xs[1:2]])
-    ordinary = np.maximum(y * y / 3 + squares / 2, halfway**2 / 2)  # a partial sum's mean square
     if isinstance(node.op, Reduce):  # a term cannot lose more than itself
         terms, ordinary_terms = (
-            value_of(node, [np.fmin(sizes[0] / (roundoff * partial), sizes[0] > 0)])
+            value_of(node, [np.fmin(of.sizes[0] / (roundoff * partial), of.sizes[0] > 0)])
             for partial in (magnitudes, np.sqrt(ordinary))
         )
     else:
-        nonzero = [(each != 0).astype(np.float32) for each in sizes]
-        terms = ordinary_terms = value_of(node, nonzero).astype(float)
+        terms = ordinary_terms = of.nonzero
     partials = ordinary_terms * ordinary
     if level is Level.WORST:
         partials = np.maximum(partials, terms * peak**2 / 2)
@@ -130,7 +155,7 @@ def _own(
 
     lean = terms * roundoff * np.where(size > 0, y * y / magnitudes, 0)
     if isinstance(node.op, Reduce) and count * roundoff > _NOTICEABLE:
-        lean = np.fmin(lean, 4 * _alike(node, xs[0], format.ulp(magnitudes) * 2 * model.ulps))
+        lean = np.fmin(lean, 4 * _alike(node, of.xs[0], format.ulp(magnitudes) * 2 * model.ulps))
     if level is Level.WORST:  # sorted neighbours round alike once they differ by less than an ulp
         lean = np.hypot(lean, np.fmin(terms * roundoff, 1) ** 2 * peak / 16)
     error = error + Error((calibration.LIKE_TERMS * lean) ** 2, EXACT.bound)

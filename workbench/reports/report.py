@@ -24,6 +24,7 @@ from workbench.testcases.literals import keywords
 VERDICTS = ("skip", "pass", "warn", "fail", "crash")  # from best to worst
 UNSAVED = {"saved": False}  # the metadata of a field that `save` leaves out
 _LOG_LINES = 30
+_DEFAULTS = Options()
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Report:
     findings: tuple[Finding, ...] = ()
     summary: str = ""
     case: Case | None = None
-    options: Options = field(default_factory=Options)
+    options: Options = _DEFAULTS
     ran: Ran | None = None
     backend: Backend | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # those of `check` that were given

@@ -1,6 +1,7 @@
 """How one case's tensors are packed and stored, and the arithmetic between them."""
 
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from workbench.numerics.formats import FORMATS
 from workbench.numerics.precision import Precision
@@ -26,7 +27,7 @@ class Placement:
     def pack(self) -> int:
         return max(layout.pack for layout in (*self.inputs, *self.outputs))
 
-    @property
+    @cached_property
     def formats(self) -> tuple[str, ...]:
         """All that decides the stored values, and nothing that only decides their places."""
         tensors = (layout.dtype for layout in (*self.inputs, *self.outputs))
@@ -43,4 +44,9 @@ class Placement:
         tensors = (*self.inputs, *self.outputs)
         if not any(layout.dtype in FORMATS for layout in tensors):
             return tensors[0].dtype
-        return str(replace(self.precision, rounding=None))
+        return _name(self.precision)
+
+
+@cache
+def _name(precision: Precision) -> str:
+    return str(replace(precision, rounding=None))

@@ -114,7 +114,9 @@ class Oracle:
 
     def lighten(self) -> None:
         """It keeps only what judging another output needs."""
-        for key in [key for key in self.known if key == "values" or isinstance(key, Mutant)]:
+        for key in [
+            key for key in self.known if key in ("values", "terms") or isinstance(key, Mutant)
+        ]:
             del self.known[key]
 
     @cached_property
@@ -140,9 +142,8 @@ class Oracle:
 
     def allowance(self, precision: Precision, level: Level = Level.WORST) -> Allowance:
         if (precision, level) not in self.known:
-            errors = noise(
-                self.program, self.values, Model(precision, level), *self._held(precision)
-            )
+            model, terms = Model(precision, level), self.known.setdefault("terms", {})
+            errors = noise(self.program, self.values, model, *self._held(precision), terms)
             deviation = np.sqrt(flat([each.variance for each in errors]))
             self.known[precision, level] = Allowance(deviation, flat([e.bound for e in errors]))
         return self.known[precision, level]

@@ -209,7 +209,6 @@ class Decision:
 
     def _summary(self, seen: Observation, evidence: list[Evidence]) -> str:
         start = f"On {seen.data}, " if seen.data else ""
-        noise = rms(in_deviations(seen.error, seen.oracle.allowance(self.declared)))
         is_doubted = seen in self.doubtful and not seen.is_explained_by(self.declared)
         for each in evidence:
             beyond = (each.error > each.limit) | (
@@ -218,6 +217,7 @@ class Decision:
             if beyond.any():
                 return start + _counted(each, beyond, "over their limit", len(evidence))
         if is_doubted:
+            noise = rms(in_deviations(seen.error, seen.oracle.allowance(self.declared)))
             why = f"are {noise:.1f} times their noise" if noise > 2 else "follow a pattern"
             return (
                 f"{start}{'n' if start else 'N'}o element is over its limit, but the errors {why}."

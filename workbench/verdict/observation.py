@@ -1,5 +1,6 @@
 """What a kernel gave on one set of data, and the tests of whether an arithmetic explains it."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,8 @@ _SLIGHTEST = 2.0**-8  # a relative error; under it, the other tests are as sharp
 
 
 def rms(values: Array) -> float:
-    return float(np.sqrt(np.mean(np.fmin(np.abs(values), 1e100) ** 2))) if values.size else 0.0
+    sizes = np.fmin(np.abs(values), 1e100)
+    return math.sqrt((sizes * sizes).sum() / sizes.size) if values.size else 0.0
 
 
 def in_deviations(error: Array, allowance: Allowance) -> Array:
@@ -71,6 +73,8 @@ class Observation:
     def _comparable(self) -> tuple[Array, Array]:
         """The size of the error, and of as much of the answer as can be stored."""
         size = np.minimum(np.abs(self.oracle.expected), self.oracle.largest)
+        if size.max() < self.oracle.largest:
+            return np.fmin(np.abs(self.error), 1e100), size
         counts = ~np.isnan(size) & (np.isfinite(self.oracle.expected) | (self.error != 0))
         return np.where(counts, np.fmin(np.abs(self.error), 1e100), 0), np.where(counts, size, 0)
 

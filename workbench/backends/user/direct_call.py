@@ -132,7 +132,7 @@ def _collected(
         if is_damaged
     ]
     untouched = tuple(
-        after[source][1].reshape(y.shape)
+        np.broadcast_to(after[source][1], y.shape)
         if any(source is x for x in made)
         else watched.unwritten(source, y)
         for source, y in zip(sources, arrays, strict=True)

@@ -69,7 +69,7 @@ class Loan:
     def returned(self) -> tuple[Array, Array, bool]:
         """Its values now, which of them are as they were, and whether anything around them changed."""
         if self._is_unchanged():
-            return self._view(self._before), np.broadcast_to(True, self.spec.shape), False
+            return self._view(self._before), np.array(True), False
         now, bits = as_array("memory", self._memory).copy(), f"u{self._dtype.itemsize}"
         values = self._view(now).copy()
         is_same = np.asarray(self._view(now, bits) == self._view(self._before, bits))

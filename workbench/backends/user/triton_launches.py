@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 from workbench.backends.base import NOWHERE
 from workbench.backends.process.serving import uncounted
 from workbench.backends.user.lending import Loan
@@ -30,7 +32,7 @@ class Watched:
     def unwritten(self, result: Any, values: Array) -> Array:
         for each in self.loans:
             if each.tensor is result:
-                return each.returned()[1].reshape(values.shape)
+                return np.broadcast_to(each.returned()[1], values.shape)
         return NOWHERE
 
     def all_damage(self) -> list[str]:
