@@ -193,3 +193,20 @@ def test_every_window_of_the_real_graphs_is_accepted(models):
         p = layer.resolve(named_params(layer, line))
         for side in (33, 34):
             assert layer.shapes(p, [(p.get("group", 1), side, side)])
+
+
+@pytest.mark.parametrize("size", [0.37, 0.53, 0.7, 1.0])
+def test_a_cubic_written_out_in_powers_is_rounding(size):
+    """Its last coefficient is what the others leave of 1, and so has all their errors again."""
+    x = np.float32([[size, -size]])
+    coordinates = ((np.arange(200_000) + 0.5) / 100_000 - 0.5).astype(np.float32)
+    below = np.floor(coordinates)
+    t, a = coordinates - below, np.float32(-0.75)
+    far, near, nearer = t + 1, t, 1 - t
+    weights = [a * far * far * far - 5 * a * far * far + 8 * a * far - 4 * a]
+    weights += [(a + 2) * d * d * d - (a + 3) * d * d + 1 for d in (near, nearer)]
+    weights.append(1 - weights[0] - weights[1] - weights[2])
+    y = sum(w * x[:, np.clip(below + i - 1, 0, 1).astype(int)] for i, w in enumerate(weights))
+    case = wb.case("Interp", x, resize_type=3, output_height=1, output_width=200_000)
+    assert wb.judge(case, y).verdict == "pass"
+    assert wb.judge(case, y + np.float32(3e-5)).verdict == "fail"

@@ -22,9 +22,9 @@ NEAREST, BILINEAR, BICUBIC = 1, 2, 3
 _CUBIC_A = -0.75
 # For each number of taps. A coordinate that is off by e moves a result by up to e * _SLOPE * |x|.
 _SLOPE = {2: 2.0, 4: 3.0}
-# The coefficients' own error is that of a number of this size: the cubic's terms reach 15 before
-# they cancel.
-_COEFFICIENTS = {2: 2.0, 4: 30.0}
+# The coefficients' own error is an ulp of a number of this size, which may be half its epsilon. The
+# cubic's terms reach 15 before they cancel: written out in powers, its four lose up to 43 epsilons.
+_COEFFICIENTS = {2: 2.0, 4: 2 * 43.0}
 
 
 @dataclass(frozen=True)
