@@ -121,3 +121,14 @@ def test_two_bad_values_of_nine_give_no_threshold():
     x = np.array([0.9, -0.7, 0.6, 0.4, 1.1, 0.1, -0.12, 0.8, 0.3])
     y = np.where(np.abs(x) < 0.2, 5, np.tanh(x))
     assert wb.judge(wb.case("TanH", x), y).findings[0].kind == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_a_tail"), [([8, 15], False), ([9, 12, 14], False), ([12, 13, 15], True)]
+)
+def test_a_few_whole_rows_in_the_second_half_are_no_tail(rows, is_a_tail):
+    case = wb.case(lambda x: 2 * x, (16, 100))
+    outputs = 2 * case.inputs[0]
+    outputs[rows] += np.random.default_rng(0).uniform(1, 2, (len(rows), 100))
+    report = wb.judge(case, outputs)
+    assert (report.verdict, report.findings[0].kind == "tail") == ("fail", is_a_tail), report

@@ -300,6 +300,36 @@ def test_tiles_cover_each_element_once(shape):
     assert (counts == 1).all()
 
 
+def counting(function, calls):
+    return here(lambda *xs: calls.append(None) or function(*xs))
+
+
+@pytest.mark.parametrize("term", [39_970, pytest.param(0, marks=pytest.mark.full)])
+def test_probes_that_share_a_run_find_one_dropped_term(term):
+    def kernel(x):
+        e = np.exp(x - x.max(-1, keepdims=True))
+        return e / np.delete(e, term, -1).sum(-1, keepdims=True)
+
+    case = wb.case(softmax, wb.tensor((16, 40_000), "bfloat16"))
+    report = wb.check(case, here(changed(kernel, lambda y: None)))
+    assert report.failed and f"axis1={term} is dropped" in report.findings[0].message
+
+
+def test_probes_share_a_run_only_where_the_rows_are_alike():
+    def graded(x):
+        return softmax(x) * np.arange(1, 17)[:, None]
+
+    def weighted(x, w):
+        return softmax(x) * w
+
+    w, counts = wb.tensor(normals((16, 1))[0], fixed=True), []
+    for function, *more in ((softmax,), (graded,), (weighted, w)):
+        report = wb.check(wb.case(function, (16, 40_000), *more), counting(function, calls := []))
+        assert (report.verdict, is_in_parts(report)) == ("pass", True), report
+        counts.append(len(calls))
+    assert counts[0] < 0.7 * min(counts[1:])
+
+
 @pytest.mark.parametrize("how", ["in place", "out"])
 def test_a_kernel_may_return_nothing(how):
     def in_place(x):

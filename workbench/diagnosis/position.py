@@ -12,6 +12,7 @@ from workbench.reports.report import Finding
 
 _BY_CHANCE = 1e-3
 _DENSE = 0.25  # of a faulty region is bad: a ReLU, for one, hides half
+_ROW = 8  # bad elements
 _TILES = (2, 3, 4, 6, 8, 12, 16, 32)
 
 
@@ -71,7 +72,8 @@ def tail(evidence: Evidence, bad: Array) -> Finding | None:
         length, start = view.shape[axis], int(_hit(view, axis)[0])
         rest = length - start
         is_short = rest <= length / 2 or any(rest == length % tile for tile in _TILES)
-        if start and is_short and explains(_along(np.arange(length) >= start, axis, view), view):
+        suffix = np.broadcast_to(_along(np.arange(length) >= start, axis, view), view.shape)
+        if start and is_short and explains(suffix, view) and not _is_a_few_rows(suffix, bad):
             message = (
                 f"only the last {rest} of {length} along {name} are bad, from index {start}."
                 " The loop over the remainder is missing or wrong."
@@ -79,6 +81,12 @@ def tail(evidence: Evidence, bad: Array) -> Finding | None:
             marks = ((axis, tuple(range(start, length))),) if view is bad else ()
             fits.append((rest * view.size // length, Finding("tail", message, marks)))
     return min(fits, key=lambda fit: fit[0])[1] if fits else None
+
+
+def _is_a_few_rows(suffix: Array, bad: Array) -> bool:
+    """A row's elements often go wrong together, and a few such rows may lie near the end by chance."""
+    spanned, hit = (len(_hit(each.reshape(bad.shape), 0)) for each in (suffix, bad))
+    return spanned < len(bad) and hit <= spanned / 2 and bad.sum() >= _ROW * hit
 
 
 def body(evidence: Evidence, bad: Array) -> Finding | None:

@@ -104,7 +104,7 @@ class Part:
     @cached_property
     def oracle(self) -> Oracle:
         cuts, whole = self.slice.outputs, self.whole
-        case = _resized(whole.case, whole.case, lambda key, x: self.cut(key).of(x))
+        case = resized(whole.case, whole.case, lambda key, x: self.cut(key).of(x))
         case = replace(
             case,
             output_shapes=tuple(cut.small for cut in cuts),
@@ -129,10 +129,10 @@ class Part:
         def resize(key: int | str, x: Array) -> Array:
             return x if left(key) else self.cut(key).spread(x)
 
-        return _resized(whole, small, resize, kept=lambda key: not small.varies(key))
+        return resized(whole, small, resize, kept=lambda key: not small.varies(key))
 
 
-def _resized(
+def resized(
     case: Case,
     source: Case,
     resize: Callable[[int | str, Array], Array],
@@ -144,7 +144,7 @@ def _resized(
     if not (isinstance(case, FunctionCase) and isinstance(source, FunctionCase)):
         return case.holding(inputs, arrays)  # type: ignore[arg-type]
 
-    def resized(i: int, spec: Spec, x: Array) -> Spec:
+    def fitted(i: int, spec: Spec, x: Array) -> Spec:
         shape = x.shape if spec.shape else ()
         strides = spec.strides if shape == spec.shape else None
         parts = tuple(resize(i, each) for each in source.specs[i].parts)
@@ -155,17 +155,17 @@ def _resized(
         )
 
     pairs = enumerate(zip(case.specs, inputs, strict=True))
-    specs = tuple(spec if kept(i) else resized(i, spec, x) for i, (spec, x) in pairs)
+    specs = tuple(spec if kept(i) else fitted(i, spec, x) for i, (spec, x) in pairs)
     return replace(case, inputs=tuple(inputs), specs=specs, given_inputs=tuple(inputs))
 
 
 def resized_placement(placement: Placement, case: Case) -> Placement:
-    def resized(layouts: Sequence[Layout], shapes: Any) -> tuple[Layout, ...]:
+    def fitted(layouts: Sequence[Layout], shapes: Any) -> tuple[Layout, ...]:
         pairs = zip(layouts, shapes, strict=True)
         return tuple(replace(x, shape=shape, strides=None) for x, shape in pairs)
 
     return replace(
         placement,
-        inputs=resized(placement.inputs, case.input_shapes),
-        outputs=resized(placement.outputs, case.output_shapes),
+        inputs=fitted(placement.inputs, case.input_shapes),
+        outputs=fitted(placement.outputs, case.output_shapes),
     )

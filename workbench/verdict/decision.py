@@ -1,6 +1,6 @@
 """From what a kernel gave to a report: apply the rule, with more data where that is needed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -15,12 +15,11 @@ from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
 from workbench.programs.mutants import mutants
 from workbench.reports.report import Finding, Report
-from workbench.testcases.case import Case
 from workbench.verdict.cautions import blindness, cautions, named
 from workbench.verdict.marks import is_the_error_of
 from workbench.verdict.observation import Observation, in_deviations, rms
 from workbench.verdict.rule import is_declared, tightest
-from workbench.verdict.search import Search, would_fail
+from workbench.verdict.search import Run, Search, would_fail
 from workbench.verdict.weaker import Arithmetic
 
 _HALVINGS = 24
@@ -35,7 +34,7 @@ class Decision:
 
     own: Observation
     declared: Precision
-    run: Callable[[Case], tuple[Array, ...]] | None = None
+    run: Run | None = None
     unwritten: tuple[Array, ...] = ()
     memory: Sequence[Finding] = ()
     is_added: bool = False  # the case itself is one that the check made up, so it gets only probes

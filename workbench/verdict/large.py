@@ -1,6 +1,6 @@
 """The verdict on a large case: the rule is applied to a sample, and to the rows that stand out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,16 +17,14 @@ from workbench.programs.slicing import Entangled, Rows
 from workbench.progress import Progress
 from workbench.reports.overview import Tensors
 from workbench.reports.report import VERDICTS, Finding, Report
-from workbench.testcases.case import Case
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.part import Part, Sampling
 from workbench.verdict.cautions import DO_NOT_FIT, cautions, do_not_fit
 from workbench.verdict.decision import Decision
 from workbench.verdict.observation import Observation
 from workbench.verdict.screen import Allowed, Screened, screened
+from workbench.verdict.search import Run
 from workbench.verdict.suspects import suspects
-
-Run = Callable[[Case], tuple[Array, ...]]
 
 _AGREEMENT = 1e-9  # of the largest value, between a part's reference and the whole one's
 _CLEARLY = 2.0  # times its estimated limit: such an element is counted as wrong

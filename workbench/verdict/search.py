@@ -1,7 +1,8 @@
 """Add data while some mutant would still pass, and run the kernel on it."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from workbench.reports.report import Finding
 from workbench.testcases.case import Case
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.placement import rounded
+from workbench.testcases.stack import MOST_STACKED
 from workbench.verdict.format_data import format_data, has_formats
 from workbench.verdict.miniature import miniature
 from workbench.verdict.observation import Observation, admits, rms
@@ -30,6 +32,7 @@ from workbench.verdict.probes import Probes, probes_of
 from workbench.verdict.recipes import RECIPES, ordinary
 
 Known = TypeVar("Known")
+Run = Callable[[Sequence[Case]], Sequence[tuple[Array, ...]]]  # the kernel's outputs for each
 
 _WIDEST = 4096  # sums of this many terms of ±1 stay exact in float16
 _SHORTEST = 5  # a sum of fewer terms hides none of them
@@ -61,7 +64,7 @@ def _memory(*key: Any) -> dict[Any, Any]:
 class Search:
     own: Oracle
     precision: Precision
-    run: Callable[[Case], tuple[Array, ...]]
+    run: Run
     known: dict[Any, Any] | None = None  # where to keep the data, for a part of a large case
     most_runs: int = _MOST_RUNS
     may_shrink: bool = True
@@ -103,9 +106,13 @@ class Search:
     def oracle(self, case: Case) -> Oracle:
         return Oracle(rounded(case, self.own.placement), self.own.placement)
 
-    def observed(self, oracle: Oracle, data: str, is_probe: bool = False) -> Observation:
-        # The oracle may have been made for another pack.
-        return Observation(oracle.placed(self.own.placement), self.run(oracle.case), data, is_probe)
+    def observed(self, oracle: Oracle, data: str) -> Observation:
+        return self._observed([oracle], data, is_probe=False)[0]
+
+    def _observed(self, oracles: Sequence[Oracle], data: str, is_probe: bool) -> list[Observation]:
+        pairs = zip(oracles, self.run([each.case for each in oracles]), strict=True)
+        # An oracle may have been made for another pack.
+        return [Observation(x.placed(self.own.placement), y, data, is_probe) for x, y in pairs]
 
     def lighten(self) -> None:
         for each in self._held.values() if self.known is not None else ():
@@ -236,25 +243,26 @@ class Search:
         key = (probes.node, terms.tobytes(), width, variant)
         return self._recalled(key, make, held=True) if self._is_small else make()
 
-    def _attempt(
-        self, probes: Probes, terms: Array, width: int, variant: int, is_first: bool = False
-    ) -> "_Attempt":
-        oracle = (self._first_probe if is_first else self._probe)(probes, terms, width, variant)
+    def _attempts(
+        self, probes: Probes, width: int, hands: Sequence[tuple[Array, int]], is_first: bool = False
+    ) -> Iterator["_Attempt"]:
+        """For each set of terms, with its variant. Those of a sample may share a run."""
+        make = self._first_probe if is_first else self._probe
         data = f"a probe of {probes.node.where}, whose data cannot round"
-        seen = self.observed(oracle, data, is_probe=True)
-        return _Attempt(terms, variant, seen, self.precision)
+        step = 1 if self.known is None else MOST_STACKED
+        for some in (hands[first : first + step] for first in range(0, len(hands), step)):
+            oracles = [make(probes, terms, width, variant) for terms, variant in some]
+            for hand, seen in zip(some, self._observed(oracles, data, True), strict=True):
+                yield _Attempt(*hand, seen, self.precision)
 
     def _narrowed(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
         """Where a probe is not exact, its terms are halved, following the larger error.
 
         Noise shrinks on the way, while a fault stays a whole term and ends up over its limit.
         """
-        attempts = (
-            self._attempt(probes, terms, width, variant, is_first=True)
-            for terms in _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
-            for variant in self._variants(probes)
-        )
-        fullest = max(attempts, key=_Attempt.worst)
+        dealt = _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
+        hands = list(itertools.product(dealt, self._variants(probes)))
+        fullest = max(self._attempts(probes, width, hands, is_first=True), key=_Attempt.worst)
         # A transform's worst noise can exceed a term, but its mean square stays far below.
         measures = [_Attempt.worst, *[_Attempt.energy] * (self.precision.algorithm != "direct")]
         for measure in measures:
@@ -263,9 +271,8 @@ class Search:
                 yield attempt
                 if len(attempt.terms) == 1:
                     break
-                halves = np.array_split(attempt.terms, 2)
-                tried = (self._attempt(probes, half, width, attempt.variant) for half in halves)
-                attempt = max(tried, key=measure)
+                halves = [(half, attempt.variant) for half in np.array_split(attempt.terms, 2)]
+                attempt = max(self._attempts(probes, width, halves), key=measure)
 
     def _is_a_shift(self, probes: Probes) -> bool:
         return probes.kind == "max" and probes.node.size < self.own.expected.size
@@ -294,7 +301,7 @@ class Search:
 
     def _named(self, probes: Probes, width: int, single: "_Attempt") -> Finding | None:
         def probe(*terms: int) -> Fitter:
-            attempt = self._attempt(probes, np.array(terms), width, single.variant)
+            (attempt,) = self._attempts(probes, width, [(np.array(terms), single.variant)])
             return attempt.seen.fitter(self.precision)
 
         return named_term(probes.node, int(single.terms[0]), probe)

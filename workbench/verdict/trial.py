@@ -28,10 +28,12 @@ from workbench.testcases.narrowing import decoded_outputs, with_narrow_results
 from workbench.testcases.oracle import Oracle, flat, values
 from workbench.testcases.part import Part, Sampling, sampling
 from workbench.testcases.placement import converted, form, place, rounded
+from workbench.testcases.stack import Stack
 from workbench.verdict.decision import Decision
 from workbench.verdict.large import Large
 from workbench.verdict.observation import Observation
 from workbench.verdict.rules import shape_finding, under_rule
+from workbench.verdict.search import Run
 
 Cached = TypeVar("Cached")
 
@@ -155,6 +157,13 @@ class Trial:
             raise _Fault(Finding("out_of_bounds", result.damage[0]))
         return result.outputs
 
+    def _outputs_in_part(self, stack: Stack, smalls: Sequence[Case]) -> list[tuple[Array, ...]]:
+        if joined := stack.joined(smalls):
+            part, case = joined
+            return stack.split(self._outputs(partial(self.run_part, part), case), len(smalls))
+        run = partial(self.run_part, stack.sampling.sample)
+        return [self._outputs(run, each) for each in smalls]
+
     def verdict_on(
         self,
         outputs: tuple[Array, ...],
@@ -187,23 +196,24 @@ class Trial:
     ) -> Report:
         with Progress("Runs on added data") as progress:
 
-            def counted(run: Callable[[Case], Result]) -> Any:
-                def outputs_on(case: Case) -> tuple[Array, ...]:
+            def counted(run: Run) -> Run | None:
+                def outputs_on(cases: Sequence[Case]) -> Sequence[tuple[Array, ...]]:
                     progress.step() if largest > _LONG else None
-                    return self._outputs(run, case)
+                    return run(cases)
 
                 return outputs_on if probe else None
 
             largest, rest = self.oracle.program.largest, (unwritten, memory, is_added)
             with suppress(Entangled):
                 if self.sampling:
-                    run = counted(partial(self.run_part, self.sampling.sample))
+                    run = counted(partial(self._outputs_in_part, Stack(self.sampling)))
                     large = Large(self.oracle, self.sampling, outputs, self.declared, run, *rest)
                     report = large.report()
                     if largest > _DIAGNOSED or not large.is_unsure:
                         return report
             own = Observation(self.oracle, outputs)
-            return Decision(own, self.declared, counted(self.run), *rest).report()
+            run = counted(lambda cases: [self._outputs(self.run, each) for each in cases])
+            return Decision(own, self.declared, run, *rest).report()
 
     def _under_rule(self, own: Observation, settings: dict[str, Any]) -> Report:
         tensors = [each.tensors() for each in own.evidence(self.declared)]
