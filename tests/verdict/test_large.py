@@ -226,6 +226,13 @@ def test_one_element_of_a_product_is_not_put_down_to_a_float16_accumulator():
     assert "a float16 accumulator" in wb.judge(case, in_parts).findings[0].message
 
 
+def test_right_results_that_end_in_zeros_excuse_no_wrong_one():
+    a, b = (np.rint(2 * x) for x in normals((16, 64), (64, 16)))
+    outputs = a @ b
+    outputs[3, 4] *= np.float32(1.0003)
+    assert wb.judge(wb.case(product, a, b), outputs).verdict == "fail"
+
+
 def test_a_failure_with_no_known_cause_is_judged_whole(monkeypatch):
     (x,) = normals((768, 768))
     case = wb.case(lambda x: 2 * x + 1, x)
@@ -313,6 +320,28 @@ def test_probes_that_share_a_run_find_one_dropped_term(term):
     case = wb.case(softmax, wb.tensor((16, 40_000), "bfloat16"))
     report = wb.check(case, here(changed(kernel, lambda y: None)))
     assert report.failed and f"axis1={term} is dropped" in report.findings[0].message
+
+
+def test_the_last_term_is_probed_in_the_last_row():
+    def kernel(x):
+        seen = x.copy()
+        seen[128:, -1] = -np.inf
+        e = np.exp(x - seen.max(-1, keepdims=True))
+        return e / e.sum(-1, keepdims=True)
+
+    case = wb.case(softmax, wb.tensor((131, 4099), "float16"))
+    report = wb.check(case, here(changed(kernel, lambda y: None)))
+    assert report.failed and "axis1=4098 is dropped from the maximum" in str(report)
+
+
+def test_a_wrong_row_that_a_shared_run_meets_keeps_its_number():
+    def kernel(x, w, out):
+        y = rms(x.astype(np.float32), w)
+        out[:40], out[41:] = y[:40], y[41:]
+
+    case = wb.case(rms, *normals((70, 4099), (4099,), dtype="float16"))
+    finding = wb.check(case, here(kernel)).findings[0]
+    assert finding.kind == "unwritten" and "axis0 = 40" in finding.message
 
 
 def test_probes_share_a_run_only_where_the_rows_are_alike():

@@ -78,11 +78,11 @@ def is_in_the_sums(precision: Precision, seen: Observation) -> bool:
     One that is itself the output keeps its short significand, even if a few parts are added in float32.
     """
     if _shows_its_sum(seen.oracle):
-        telling = seen.wrong(seen.oracle.placement.precision).copy()
-        # One result alone may end in zeros by chance.
-        telling[np.argsort(np.abs(seen.error))[-2 * int(calibration.FEWEST) :]] = True
-        bits = seen.actual[telling].astype(np.float32).view(np.uint32)
-        return bool(np.mean(bits & _LAST_BITS == 0) > 0.5)
+        is_short = seen.actual.astype(np.float32).view(np.uint32) & _LAST_BITS == 0
+        # One wrong result may end in zeros by chance, so the next worst must too.
+        worst = np.argsort(np.abs(seen.error))[-2 * int(calibration.FEWEST) :]
+        wrong = seen.wrong(seen.oracle.placement.precision)
+        return bool(is_short[wrong].mean() > 0.5 and is_short[worst].mean() > 0.5)
     fitted, oracle = seen.fitter(precision).by_row(), seen.oracle
     allowance = oracle.allowance(precision, Level.EXACT_SUMS)
     return fitted is None or admits(oracle, allowance, (seen.actual - fitted) / 2)

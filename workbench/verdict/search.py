@@ -32,6 +32,7 @@ from workbench.verdict.probes import Probes, probes_of
 from workbench.verdict.recipes import RECIPES, ordinary
 
 Known = TypeVar("Known")
+Hand = tuple[Array, int]  # the terms of a probe, and its variant
 Run = Callable[[Sequence[Case]], Sequence[tuple[Array, ...]]]  # the kernel's outputs for each
 
 _WIDEST = 4096  # sums of this many terms of ±1 stay exact in float16
@@ -244,25 +245,42 @@ class Search:
         return self._recalled(key, make, held=True) if self._is_small else make()
 
     def _attempts(
-        self, probes: Probes, width: int, hands: Sequence[tuple[Array, int]], is_first: bool = False
-    ) -> Iterator["_Attempt"]:
-        """For each set of terms, with its variant. Those of a sample may share a run."""
+        self, probes: Probes, width: int, hands: Sequence[Hand], is_first: bool = False
+    ) -> list["_Attempt"]:
         make = self._first_probe if is_first else self._probe
-        data = f"a probe of {probes.node.where}, whose data cannot round"
-        step = 1 if self.known is None else MOST_STACKED
-        for some in (hands[first : first + step] for first in range(0, len(hands), step)):
-            oracles = [make(probes, terms, width, variant) for terms, variant in some]
-            for hand, seen in zip(some, self._observed(oracles, data, True), strict=True):
-                yield _Attempt(*hand, seen, self.precision)
+        oracles = [make(probes, terms, width, variant) for terms, variant in hands]
+        seen = self._observed(
+            oracles, f"a probe of {probes.node.where}, whose data cannot round", True
+        )
+        return [
+            _Attempt(*hand, each, self.precision) for hand, each in zip(hands, seen, strict=True)
+        ]
+
+    def _first_attempts(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
+        """A sample's probes share runs, unless they hold an end of the sum.
+
+        Those land in other rows than the sample's, so they only say which is worth a run of its own.
+        """
+        attempts, shared = partial(self._attempts, probes, width, is_first=True), []
+        dealt = _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
+        for hand in itertools.product(dealt, self._variants(probes)):
+            if self.known is None or np.isin(hand[0], (0, probes.count - 1)).any():
+                yield from attempts([hand])
+            else:
+                shared.append(hand)
+        stacks = (
+            shared[first : first + MOST_STACKED] for first in range(0, len(shared), MOST_STACKED)
+        )
+        errors = np.array([each.worst() for stack in stacks for each in attempts(stack)])
+        alone = (attempts([shared[i]])[0] for i in np.argsort(-errors, kind="stable") if errors[i])
+        yield from itertools.islice(filter(_Attempt.worst, alone), 1)
 
     def _narrowed(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
         """Where a probe is not exact, its terms are halved, following the larger error.
 
         Noise shrinks on the way, while a fault stays a whole term and ends up over its limit.
         """
-        dealt = _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
-        hands = list(itertools.product(dealt, self._variants(probes)))
-        fullest = max(self._attempts(probes, width, hands, is_first=True), key=_Attempt.worst)
+        fullest = max(self._first_attempts(probes, width), key=_Attempt.worst)
         # A transform's worst noise can exceed a term, but its mean square stays far below.
         measures = [_Attempt.worst, *[_Attempt.energy] * (self.precision.algorithm != "direct")]
         for measure in measures:
@@ -272,7 +290,7 @@ class Search:
                 if len(attempt.terms) == 1:
                     break
                 halves = [(half, attempt.variant) for half in np.array_split(attempt.terms, 2)]
-                attempt = max(self._attempts(probes, width, halves), key=measure)
+                attempt = max((self._attempts(probes, width, [x])[0] for x in halves), key=measure)
 
     def _is_a_shift(self, probes: Probes) -> bool:
         return probes.kind == "max" and probes.node.size < self.own.expected.size

@@ -52,6 +52,15 @@ def test_the_launchers_own_output_is_guarded_and_poisoned(device, old, new, kind
     assert report.verdict == "fail" and report.findings[0].kind == kind, report
 
 
+def test_the_launcher_may_reshape_its_output_in_place(device):
+    def norm(x, gamma, eps):
+        return (x / ((x * x).mean(-1, keepdim=True) + eps).sqrt() * gamma)[..., None]
+
+    launcher = kernel("triton", SOURCES["triton"].replace("return y", "return y.unsqueeze_(-1)"))
+    tensors = (wb.tensor(shape, device=device) for shape in ((8, 67), (67,)))
+    assert wb.check(wb.case(norm, *tensors, eps=1e-3), launcher, probe=False).verdict == "pass"
+
+
 def test_an_error_has_the_users_line(device):
     report = checked(device, SOURCES["triton"].replace("tl.sqrt", "tl.squirt"))
     assert report.verdict == "crash" and ("line 10" in report.log or ".py:10:" in report.log), (

@@ -32,7 +32,8 @@ class Watched:
     def unwritten(self, result: Any, values: Array) -> Array:
         for each in self.loans:
             if each.tensor is result:
-                return np.broadcast_to(each.returned()[1], values.shape)
+                is_same = np.broadcast_to(each.returned()[1], each.spec.shape)
+                return is_same.reshape(values.shape)
         return NOWHERE
 
     def all_damage(self) -> list[str]:
