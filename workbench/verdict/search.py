@@ -272,8 +272,12 @@ class Search:
             shared[first : first + MOST_STACKED] for first in range(0, len(shared), MOST_STACKED)
         )
         errors = np.array([each.worst() for stack in stacks for each in attempts(stack)])
-        alone = (attempts([shared[i]])[0] for i in np.argsort(-errors, kind="stable") if errors[i])
-        yield from itertools.islice(filter(_Attempt.worst, alone), 1)
+        for terms, variant in (shared[i] for i in np.argsort(-errors, kind="stable") if errors[i]):
+            turns = ([(np.roll(terms, n), variant)] for n in range(0, len(terms), width))  # of rows
+            alone = (self._attempts(probes, width, each)[0] for each in turns)
+            if found := next(filter(_Attempt.worst, alone), None):
+                yield found
+                return
 
     def _narrowed(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
         """Where a probe is not exact, its terms are halved, following the larger error.
