@@ -10,12 +10,13 @@ from matplotlib.colors import LogNorm
 
 from workbench.numerics.arrays import Array
 from workbench.views.figures import SPECIAL_COLOURS, Picture
-from workbench.views.lettering import legible
+from workbench.views.lettering import fit, legible, letter
 
 ERRORS = ("own", "accumulated")
 BLUE, ORANGE, RED, GREY = "#0072b2", "#e69f00", "#d00000", "#9ecae1"
 LOST = SPECIAL_COLOURS["infinity"]
 _COLOURS = colormaps["YlGnBu"].with_extremes(bad="#eeeeee", over=LOST)
+_AXES = 0.8  # of a picture's width
 _DECADES = 3  # of an error scale
 LEGEND = {
     "loc": "lower right",
@@ -46,11 +47,10 @@ def name_layers(axes: Any, names: Sequence[str]) -> None:
 
 def point_out(axes: Any, place: int, height: float, text: str, count: int) -> None:
     """In a large model a bar is a pixel or two wide, and most have no name under them."""
-    text = legible(text)
     is_left = place < count / 2
     axes.plot([place], [height], "o", mfc="none", mec="black", ms=9)
-    axes.annotate(
-        text if len(text) <= 70 else f"{text[:26]}…{text[-43:]}",
+    label = axes.annotate(
+        legible(text),
         (place, height),
         (place, 0.97),
         textcoords=axes.get_xaxis_transform(),
@@ -60,7 +60,12 @@ def point_out(axes: Any, place: int, height: float, text: str, count: int) -> No
         size=9,
         parse_math=False,
         bbox={"fc": "white", "ec": "none", "alpha": 0.85, "pad": 1},
-    ).set_in_layout(False)
+    )
+    label.set_in_layout(False)
+    letter(label)
+    room = max(place, count - 1 - place) + 0.5  # in layers, towards the farther end
+    figure = axes.figure
+    fit(label, _AXES * figure.bbox.width * room / count, figure.canvas.get_renderer(), ending=0.6)
 
 
 def span(values: Array, decades: int) -> tuple[float, float]:

@@ -24,12 +24,14 @@ def letter(label: Any) -> None:
         label.set_fontfamily(list(dict.fromkeys([*label.get_fontfamily(), *families])))
 
 
-def fit(label: Any, width: float, renderer: Any) -> None:
-    """Cut the lines of a Text that would run over this many pixels."""
+def fit(label: Any, width: float, renderer: Any, ending: float = 0) -> None:
+    """Cut the lines of a Text that would run over this many pixels. That share is from the end."""
     font, lines = label.get_fontproperties(), []
     for line in label.get_text().split("\n"):
         while (taken := renderer.get_text_width_height_descent(line, font, False)[0]) > width:
-            line = line[: min(int(len(line) * width / taken), len(line) - 2)] + "…"
+            kept = min(int(len(line) * width / taken), len(line) - 2)
+            last = int(kept * ending)
+            line = f"{line[: kept - last]}…{line[len(line) - last :]}"
         lines.append(line)
     label.set_text("\n".join(lines))
 
