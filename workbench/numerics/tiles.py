@@ -28,15 +28,11 @@ def in_tiles(function: Callable[[Tile], Found], shape: Shape) -> list[Found]:
         return list(threads.map(lambda tile: context.copy().run(function, tile), tiles))
 
 
-def copy_to(target: Array, values: Array) -> Array:
-    """Most of a large copy's time goes on fresh pages, which threads get side by side."""
-    in_tiles(lambda tile: target.__setitem__(tile, values[tile]), target.shape)
-    return target
-
-
 def copied(values: Array, dtype: Any) -> Array:
-    """In C's order."""
-    return copy_to(np.empty(values.shape, dtype), values)
+    """In C's order. Most of the time goes on fresh pages, which threads get side by side."""
+    copy = np.empty(values.shape, dtype)
+    in_tiles(lambda tile: copy.__setitem__(tile, values[tile]), values.shape)
+    return copy
 
 
 def _tiles(shape: Shape) -> list[Tile]:

@@ -141,7 +141,9 @@ class Model:
             return error
         size = np.abs(value)
         is_tiny = size - error.bound < format.smallest_normal
-        if not (is_tiny.any() and (is_tiny := is_tiny & (size + error.bound > 0)).any()):
+        if is_tiny.any():
+            is_tiny = is_tiny & (size + error.bound > 0)
+        if not is_tiny.any():
             return error
         # The error is then the value itself: in place of the error so far, and not on top of it.
         lost = np.where(is_tiny, size, 0)

@@ -54,13 +54,13 @@ def sampling(whole: Oracle) -> Sampling | None:
     blocked = tuple((i, len(spec.shape) - 1) for i, spec in enumerate(specs) if spec.scaled)
     if (found := _sampling(program, blocked)) is None:
         return None
-    slicer, rows, sample, key = found
+    slicer, rows, sample, program_key = found
     small = Part(whole, sample).oracle.case
     data = [
         (small.domain(key) if isinstance(key, int) else key) if small.varies(key) else x
         for key, x in small.feeds.items()
     ]
-    first = _first_like(key, key_of([data, [spec.dtype for spec in specs]]))
+    first = _first_like(program_key, key_of([data, [spec.dtype for spec in specs]]))
     sample = replace(sample, program=first.setdefault("program", sample.program))
     return Sampling(slicer, rows, Part(whole, sample), first)
 

@@ -42,11 +42,11 @@ class Stack:
 
     def joined(self, smalls: Sequence[Case]) -> tuple[Part, Case] | None:
         """A larger part, and its case. None if these must run one by one."""
+        if len(smalls) < 2 or self._rows is None or len(smalls) > len(self._rows):
+            return None
         first, sample = smalls[0], self.sampling.sample
         shared = [key for key in first.feeds if not sample.cut(key).rows]
-        if not all(np.array_equal(x.feeds[k], first.feeds[k]) for x in smalls for k in shared):
-            return None
-        if len(smalls) < 2 or self._rows is None or len(smalls) > len(self._rows):
+        if not all(np.array_equal(x.feeds[k], first.feeds[k]) for x in smalls[1:] for k in shared):
             return None
         rows = self._rows[: len(smalls)].ravel()
 

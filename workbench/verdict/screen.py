@@ -3,7 +3,6 @@
 The screen decides no verdict. It only says where to work the allowance out exactly.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -47,7 +46,7 @@ def screened(expected: Array, actual: Array, format: Format | None, sample: Allo
     largest = format.largest if format else np.inf
     with np.errstate(all="ignore"):
         factors = _scale(expected, sample.cut)
-        sizes = (np.abs(sample.cut.of(expected)), math.prod(map(sample.cut.of, factors)))
+        sizes = (np.abs(sample.cut.of(expected)), reduce(np.multiply, map(sample.cut.of, factors)))
         store = _store(sizes[0], format)
         shares = [(sample.limit - store) / size for size in sizes]
         spreads = [_of_positive(lambda x: np.log(x).std(), each) for each in shares]

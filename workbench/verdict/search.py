@@ -256,10 +256,13 @@ class Search:
             _Attempt(*hand, each, self.precision) for hand, each in zip(hands, seen, strict=True)
         ]
 
+    def _attempt(self, probes: Probes, terms: Array, width: int, variant: int) -> "_Attempt":
+        return self._attempts(probes, width, [(terms, variant)])[0]
+
     def _first_attempts(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
         """A sample's probes share runs, unless they hold an end of the sum.
 
-        Those land in other rows than the sample's, so they only say which is worth a run of its own.
+        A shared run uses other rows than the sample's, so it only picks the probe to run alone.
         """
         attempts, shared = partial(self._attempts, probes, width, is_first=True), []
         dealt = _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
@@ -273,8 +276,8 @@ class Search:
         )
         errors = np.array([each.worst() for stack in stacks for each in attempts(stack)])
         for terms, variant in (shared[i] for i in np.argsort(-errors, kind="stable") if errors[i]):
-            turns = ([(np.roll(terms, n), variant)] for n in range(0, len(terms), width))  # of rows
-            alone = (self._attempts(probes, width, each)[0] for each in turns)
+            turns = (np.roll(terms, n) for n in range(0, len(terms), width))  # through the rows
+            alone = (self._attempt(probes, each, width, variant) for each in turns)
             if found := next(filter(_Attempt.worst, alone), None):
                 yield found
                 return
@@ -293,8 +296,9 @@ class Search:
                 yield attempt
                 if len(attempt.terms) == 1:
                     break
-                halves = [(half, attempt.variant) for half in np.array_split(attempt.terms, 2)]
-                attempt = max((self._attempts(probes, width, [x])[0] for x in halves), key=measure)
+                halves = np.array_split(attempt.terms, 2)
+                tried = (self._attempt(probes, half, width, attempt.variant) for half in halves)
+                attempt = max(tried, key=measure)
 
     def _is_a_shift(self, probes: Probes) -> bool:
         return probes.kind == "max" and probes.node.size < self.own.expected.size
@@ -323,7 +327,7 @@ class Search:
 
     def _named(self, probes: Probes, width: int, single: "_Attempt") -> Finding | None:
         def probe(*terms: int) -> Fitter:
-            (attempt,) = self._attempts(probes, width, [(np.array(terms), single.variant)])
+            attempt = self._attempt(probes, np.array(terms), width, single.variant)
             return attempt.seen.fitter(self.precision)
 
         return named_term(probes.node, int(single.terms[0]), probe)

@@ -25,7 +25,10 @@ def letter(label: Any) -> None:
 
 
 def fit(label: Any, width: float, renderer: Any, ending: float = 0) -> None:
-    """Cut the lines of a Text that would run over this many pixels. That share is from the end."""
+    """Cut the lines of a Text that would run over this many pixels.
+
+    `ending` is the share of what is kept that comes from a line's end.
+    """
     font, lines = label.get_fontproperties(), []
     for line in label.get_text().split("\n"):
         while (taken := renderer.get_text_width_height_descent(line, font, False)[0]) > width:
