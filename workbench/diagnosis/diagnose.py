@@ -8,6 +8,7 @@ import numpy as np
 from workbench.diagnosis import position, readings, values
 from workbench.diagnosis.decoding import misread_format
 from workbench.diagnosis.evidence import Evidence
+from workbench.numerics import calibration
 from workbench.numerics.arrays import Array
 from workbench.programs.index_slips import other_strides
 from workbench.programs.mutant import Mutant
@@ -45,7 +46,8 @@ def diagnose(
             return [*memory, *filter(None, [unwritten if main.unwritten is not None else None])]
         is_identity = unwritten and np.array_equal(main.actual, main.case.inputs[0])
         if main.unwritten is None and not (is_identity or is_probe) and (slip := _slip(main)):
-            return [slip]
+            is_chancy = bad.size < calibration.FEWEST  # so few numbers fit some slip or other
+            return [(probing()[1] if is_chancy else None) or slip]
         if unwritten and (main.unwritten is not None or not (knee := values.formula(main, bad))):
             where = first(position.lane, position.tail)
             leads = where and (where.kind == "lane" or position.is_remainder(bad, main.layout.pack))

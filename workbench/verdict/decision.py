@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -74,14 +74,23 @@ class Decision:
         """The tightest arithmetic that explains all the data. A weaker one needs other data again."""
         arithmetic: Arithmetic | None = Arithmetic(self.declared)
         against = None if is_declared(self.declared, self.own) else self.own
+        sharpest: Iterator[Observation] | None = (
+            None  # the declared arithmetic's probes, still to run
+        )
         while True:
             if against:
                 self.doubtful.append(against)
                 arithmetic = tightest(self.declared, self.own, self.doubtful)
             if arithmetic is None or not adds or self.run is None:
                 return arithmetic
-            self.search = self._search(arithmetic.precision)
-            added = self.search.probes() if self.is_added else self.search.observations()
+            search = self.search = self._search(arithmetic.precision)
+            added = search.probes(search.precision)
+            if arithmetic.precision == self.declared:
+                sharpest = added
+            else:  # a lost term can pass for it, and its own probes reach fewer terms
+                sharpest = sharpest or self._search(self.declared).probes(search.precision)
+                added = chain(sharpest, added)
+            added = chain(added, () if self.is_added else search.observations())
             against = next((seen for seen in added if not arithmetic.explains(seen)), None)
             if against is None:
                 return arithmetic
@@ -159,7 +168,7 @@ class Decision:
         )
 
     def _gross_ones(self) -> Iterator[Observation]:
-        added = self._search(self.declared).observations(probes=False)
+        added = self._search(self.declared).observations()
         return (each for each in added if each.is_gross and not each.is_within(self.declared))
 
     def _witnessed(

@@ -6,7 +6,8 @@ following the sum's operand back to an input, so no layer says anything about th
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
@@ -23,18 +24,11 @@ from workbench.programs.primitives import (
     Reduce,
 )
 from workbench.testcases.case import Case
+from workbench.verdict.probe_values import USUAL, ProbeValues, for_term
 from workbench.verdict.recipes import only_added
 
 _DEEPEST = 12  # operations
-# By what the terms go through: the value of an absent one, and those that a present one may have.
-_VALUES = {
-    "max": (-128, (-4,)),
-    "min": (128, (4,)),
-    "prod": (1, (-2,)),
-    "exp": (-64, (0, -0.5)),
-    "sum": (0, (-16, -12, 12, 16)),
-    "products": (0, (-1, 1)),
-}
+_ROWS = 64  # that get values of their own
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,46 +47,57 @@ class Probes:
     source: _Source
     partner: int | str | None  # the other factor of products
     bias: int | str | None  # it counts as one more term, after the others
-    offsets: frozenset[int | str]
+    kind: str
+    values: ProbeValues
 
     @property
     def count(self) -> int:
         return math.prod(term_shape(self.node)) + (self.bias is not None)
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return int(self.source.rows.max()) + 1
 
     @property
-    def kind(self) -> str:
-        how = getattr(self.node.op, "how", "products")
-        return "exp" if how == "sum" and "exp" in self.source.through else how
+    def is_paired(self) -> bool:
+        """Each present value has its negative among the others, which leaves a mean of zero."""
+        present = self.values.present
+        return self.kind == "sum" and all(-each in present for each in present)
+
+    @property
+    def may_cancel(self) -> bool:
+        """Its terms are a few values of both signs, so two wrong ones may add up to nothing."""
+        return self.kind == "products" or (self.kind == "sum" and not self.source.through)
 
     def case(self, base: Case, terms: Array, width: int, variant: int) -> Case:
         """More than `width` terms are dealt to the rows. An odd variant negates the one before it."""
         rng, source, arrays = np.random.default_rng(variant // 2), self.source, base.feeds
-        width, (absent, present) = min(width, len(terms)), _VALUES[self.kind]
-        places = np.full(self.count + 1, -1)
+        width, present = min(width, len(terms)), self.values.present
+        places = np.full(self.count + 1, -1, np.int32)
         places[terms] = np.arange(len(terms))
-        hand, slot = np.divmod(places[source.terms], width)
-        values = rng.choice(present, source.terms.shape)
+        elements = np.flatnonzero((places >= 0)[source.terms])
+        hand, slot = np.divmod(places[source.terms.flat[elements]], width)
+        rows = source.rows.flat[elements]
+        is_present = hand == rows % -(-len(terms) // width)
+        elements, slot, rows = elements[is_present], slot[is_present], rows[is_present]
         # A power of two that keeps sums near 1, where no activation is flat.
         unit = (-1) ** variant * 2.0 ** -(width.bit_length() // 2)
-        if self.kind == "products":
-            values = values * unit
-        elif self.kind == "sum":  # in pairs that cancel, which leaves a mean of zero
+        if self.is_paired:
             pair, side = np.divmod(rng.permutation(width)[slot], 2)
-            values = rng.choice(present, (64, width))[source.rows % 64, pair] * (1 - 2 * side)
-        arrays |= {key: np.zeros_like(arrays[key]) for key in self.offsets}
+            values = rng.choice(present, (min(self.rows, _ROWS), width))[rows % _ROWS, pair]
+            values = values * (1 - 2 * side)
+        else:
+            values = rng.choice(present, len(elements)) * (unit if self.kind == "products" else 1)
+        for key, value in {**self.values.others, source.key: self.values.absent}.items():
+            arrays[key] = np.full(arrays[key].shape, value, arrays[key].dtype)
         if isinstance(source.key, int):
             values = base.domain(source.key).fit(values)
-        is_present = hand == source.rows % -(-len(terms) // width)
-        arrays[source.key] = np.where(is_present, values, absent)
+        arrays[source.key].flat[elements] = values
         if self.partner is not None:
-            arrays[self.partner] = rng.choice((-1, 1), arrays[self.partner].shape)
+            arrays[self.partner] = rng.integers(0, 2, arrays[self.partner].shape, np.int8) * 2 - 1
         if self.bias is not None and places[self.count - 1] >= 0:
             arrays[self.bias] = _distinct(rng, arrays[self.bias].shape) * unit
-        made = {key: x.astype(base.feeds[key].dtype) for key, x in arrays.items()}
+        made = {key: x.astype(base.feeds[key].dtype, copy=False) for key, x in arrays.items()}
         inputs = [made.pop(i) for i in range(len(base.inputs))]
         return base.holding(inputs, made)  # type: ignore[arg-type]
 
@@ -117,8 +122,14 @@ def probes_of(node: Node, program: Program, case: Case) -> Probes | None:
     keys = [key if key is not None and case.varies(key) else None for key in keys]
     partner = next((key for key in keys[:2] if key not in (None, source.key)), None)
     bias = keys[2] if len(keys) > 2 else None
-    offsets = filter(case.varies, only_added(program) - {source.key})
-    return Probes(node, source, partner, bias, frozenset(offsets))
+    how = getattr(node.op, "how", "products")
+    kind = "exp" if how == "sum" and "exp" in source.through else how
+    values = USUAL[kind]
+    if how == "sum" and source.through:
+        values = for_term(node.operands[0], source.key, case, values)
+    offsets = dict.fromkeys(filter(case.varies, only_added(program) - {source.key}), 0)
+    values = replace(values, others={**offsets, **values.others})
+    return Probes(node, source, partner, bias, kind, values)
 
 
 def _moved_input(node: Node) -> int | str | None:

@@ -63,16 +63,16 @@ def tightest(
 def _excuses(
     weaker: Arithmetic, declared: Precision, own: Observation, doubtful: Sequence[Observation]
 ) -> bool:
+    # A probe's terms are few and in range, so only a transform can lose much of them.
+    is_transform = weaker.precision.algorithm != declared.algorithm
+    if not is_transform and any(seen.is_probe and seen.is_gross for seen in doubtful):
+        return False
     if not (all(map(weaker.explains, doubtful)) and weaker.mark(doubtful[0])):
         return False
     # A format's extreme codes are so regular that a misread one can look like rounding.
     is_range = weaker.precision.intermediates != declared.intermediates
     is_coded = has_formats(own.oracle.case) and own not in doubtful
     if is_coded and not is_range and _is_too_good(weaker, own):
-        return False
-    # A probe's terms are few and in range, so only a transform can lose much of them.
-    is_transform = weaker.precision.algorithm != declared.algorithm
-    if not is_transform and any(seen.is_probe and seen.is_gross for seen in doubtful):
         return False
     is_gross = any(seen.is_gross_beyond(declared) for seen in doubtful if seen is not own)
     if not is_gross or weaker.emulated or is_range:

@@ -1,6 +1,5 @@
 """Add data while some mutant would still pass, and run the kernel on it."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,6 +35,7 @@ Hand = tuple[Array, int]  # the terms of a probe, and its variant
 Run = Callable[[Sequence[Case]], Sequence[tuple[Array, ...]]]  # the kernel's outputs for each
 
 _WIDEST = 4096  # sums of this many terms of ±1 stay exact in float16
+_WIDEST_IN_FLOAT32 = 1 << 18  # exact there, and partial sums stored in float16 do not overflow
 _SHORTEST = 5  # a sum of fewer terms hides none of them
 _FEWEST_OUTPUTS = 16  # a smaller layer is probed several times, lest two wrong terms cancel
 _FEWEST_RUNS, _MOST_RUNS = 8, 128  # of one sum, where its terms need as many
@@ -80,6 +80,7 @@ class Search:
             self._key, self._known = key, self.own.program.known.setdefault(key[1:], {})
             self._held = _memory(*key) if self._is_small else {}
         self.shown: set[Mutant] = set()  # by added data
+        self._unreached: set[Mutant] = set()  # middle terms of sums that are probed only in part
 
     def _recalled(self, key: Any, make: Callable[[], Known], held: bool = False) -> Known:
         store = self._held if held else self._known
@@ -120,15 +121,14 @@ class Search:
             if isinstance(each, Oracle):
                 each.lighten()
 
-    def observations(self, probes: bool = True) -> Iterator[Observation]:
-        """Those on added data that may be evidence against the kernel."""
+    def observations(self) -> Iterator[Observation]:
+        """Those on added data that may be evidence against the kernel, for what probes have left."""
         precision, margin = self.precision, calibration.MARGIN
         left = [
             each
             for each in mutants(self.own.program)
-            if each.applies(precision) and not self._shown_by_own(each)
+            if each.applies(precision) and each not in self.shown and not self._shown_by_own(each)
         ]
-        yield from self.probes() if probes else ()
         for name, case in format_data(self._base) if has_formats(self.own.case) else ():
             coded = self.oracle(case)
             if holds(self.own.program, coded.case.feeds) and not np.isnan(coded.expected).any():
@@ -147,14 +147,23 @@ class Search:
         self.shown.update(
             each for each in left if not any(self._strength(n, each) for n in RECIPES)
         )
+        self.shown -= self._unreached
 
-    def probes(self) -> Iterator[Observation]:
+    def probes(self, excused: Precision) -> Iterator[Observation]:
+        """Of each sum whose lost terms could hide in the case's own data, under that precision."""
         for node in self._sums():
-            if not self._is_plain(node) and (plan := self._plan(node)):
-                self.shown.update(
-                    m for m in mutants(self.own.program) if m.drops and m.node is node
+            for probes, width in () if self._is_plain(node, excused) else self._plans(node):
+                drops = [m for m in mutants(self.own.program) if m.drops and m.node is node]
+                self.shown.update(drops)
+                attempt = None
+                for attempt in self._narrowed(probes, width):
+                    yield attempt.seen
+                is_whole = self._is_a_shift(probes) or probes.count == sum(
+                    map(len, self._dealt(probes, width))
                 )
-                yield from (attempt.seen for attempt in self._narrowed(*plan))
+                if is_whole and attempt is None:
+                    break
+                self._unreached.update(() if is_whole else drops[1:-1])
 
     @property
     def is_blind(self) -> bool:
@@ -203,17 +212,33 @@ class Search:
                 if math.prod(term_shape(node)) >= (_SHORTEST if is_sum else 2):
                     yield node
 
-    def _is_plain(self, node: Node) -> bool:
+    def _is_plain(self, node: Node, precision: Precision) -> bool:
         """The case's own data would show a term that is dropped from a few outputs only."""
-        bound = self.own.allowance(self.precision).bound
+        bound = self.own.allowance(precision).bound
         drops = (each for each in mutants(self.own.program) if each.drops and each.node is node)
         shares = (np.mean(np.abs(self.own.change(each)) > 2 * bound) for each in drops)
         return all(share >= calibration.PLAIN_SHARE for share in shares)
 
-    def _plan(self, node: Node) -> tuple[Probes, int] | None:
-        """The probes of a sum, and the most terms among which one still shows."""
-        probes = self._recalled(node, lambda: probes_of(node, self.own.program, self._base), True)
-        if probes is None:
+    def _plans(self, node: Node) -> Iterator[tuple[Probes, int]]:
+        """The probes of a sum, and how many terms each presents.
+
+        Wide ones reach all of a long sum in a few runs. Where the kernel is not exact on them, its
+        noise may hide a term, so the narrow ones follow.
+        """
+        probes = self._probes_of(node)
+        if probes and (width := self._width(node, _WIDEST)):
+            is_long = probes.count > probes.rows * _FEWEST_RUNS * _WIDEST
+            may_widen = is_long and width == _WIDEST and probes.kind != "exp"
+            if may_widen and (wide := self._width(node, _WIDEST_IN_FLOAT32) or 0) > width:
+                yield probes, wide
+            yield probes, width
+
+    def _probes_of(self, node: Node) -> Probes | None:
+        return self._recalled(node, lambda: probes_of(node, self.own.program, self._base), True)
+
+    def _width(self, node: Node, most: int) -> int | None:
+        """The most terms among which one still shows."""
+        if (probes := self._probes_of(node)) is None:
             return None
 
         def shows(width: int, level: Level) -> bool:
@@ -225,15 +250,14 @@ class Search:
         def widest() -> int | None:
             if self._miniature:
                 small, twins = self._miniature
-                return (small._plan(twins[node]) or (None, None))[1]
-            widths = [min(probes.count, _WIDEST) if probes.kind not in ("max", "min") else 1]
+                return small._width(twins[node], most)
+            widths = [min(probes.count, most) if probes.kind not in ("max", "min") else 1]
             while widths[-1] > 2:
                 widths.append(max(widths[-1] // 8 * 2, 2))
             width = next((each for each in widths if shows(each, Level.EXACT_SUMS)), None)
             return width if width and shows(widths[-1], Level.WORST) else None
 
-        width = self._recalled((node, self.precision), widest)
-        return (probes, width) if width else None
+        return self._recalled((node, self.precision, most), widest)
 
     def _probe(self, probes: Probes, terms: Array, width: int, variant: int) -> Oracle:
         return self.oracle(probes.case(self._base, terms, width, variant))
@@ -265,12 +289,15 @@ class Search:
         A shared run uses other rows than the sample's, so it only picks the probe to run alone.
         """
         attempts, shared = partial(self._attempts, probes, width, is_first=True), []
-        dealt = _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
-        for hand in itertools.product(dealt, self._variants(probes)):
-            if self.known is None or np.isin(hand[0], (0, probes.count - 1)).any():
-                yield from attempts([hand])
-            else:
-                shared.append(hand)
+        dealt = self._dealt(probes, width)
+        for terms in dealt:
+            has_an_end = np.isin(terms, (0, probes.count - 1)).any()
+            seeds = _FEWEST_OUTPUTS if has_an_end else self.most_runs // len(dealt)
+            for variant in self._variants(probes, seeds):
+                if self.known is None or has_an_end:
+                    yield from attempts([(terms, variant)])
+                else:
+                    shared.append((terms, variant))
         stacks = (
             shared[first : first + MOST_STACKED] for first in range(0, len(shared), MOST_STACKED)
         )
@@ -296,16 +323,35 @@ class Search:
                 yield attempt
                 if len(attempt.terms) == 1:
                     break
-                halves = np.array_split(attempt.terms, 2)
-                tried = (self._attempt(probes, half, width, attempt.variant) for half in halves)
-                attempt = max(tried, key=measure)
+                attempt = self._worse_half(probes, width, attempt, measure)
+
+    def _worse_half(
+        self, probes: Probes, width: int, whole: "_Attempt", measure: Callable[["_Attempt"], float]
+    ) -> "_Attempt":
+        """Wrong terms may cancel by chance, and surely do where a half is all pairs."""
+        middle = -(-len(whole.terms) // 2)
+        halves = np.split(whole.terms, [(middle - 1) | 1 if probes.is_paired else middle])
+        for variant in range(whole.variant, whole.variant + 2 * _FEWEST_OUTPUTS, 2):
+            worse = max(
+                (self._attempt(probes, half, width, variant) for half in halves), key=measure
+            )
+            if worse.worst() or not probes.may_cancel or whole.seen.is_within(self.precision):
+                break
+        return worse
 
     def _is_a_shift(self, probes: Probes) -> bool:
         return probes.kind == "max" and probes.node.size < self.own.expected.size
 
-    def _variants(self, probes: Probes) -> range:
+    def _dealt(self, probes: Probes, width: int) -> list[Array]:
+        return _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
+
+    def _variants(self, probes: Probes, most_seeds: int) -> range:
         """Both signs where something follows the sum, which may be an activation that hides one."""
-        seeds = -(-_FEWEST_OUTPUTS // self.own.expected.size) if probes.kind == "products" else 1
+        seeds = (
+            min(-(-_FEWEST_OUTPUTS // self.own.expected.size), most_seeds)
+            if probes.may_cancel
+            else 1
+        )
         is_last = probes.node is next(
             n for n in reversed(self.own.program.live) if not n.only_moves
         )
@@ -313,9 +359,7 @@ class Search:
 
     def culprit(self) -> tuple[Observation | None, Finding | None]:
         """For diagnosis: the fullest probe that fails, and its term if that is a single one."""
-        for node in self._sums():
-            if not (plan := self._plan(node)):
-                continue
+        for plan in (plan for node in self._sums() for plan in self._plans(node)):
             path = list(self._narrowed(*plan))
             wrong = [each for each in path if not each.seen.is_within(self.precision)]
             singles = [each for each in wrong if len(each.terms) == 1]
@@ -344,9 +388,8 @@ class _Attempt:
     def _is_exact(self) -> bool:
         oracle, seen = self.seen.oracle, self.seen
         format = oracle.formats[0]
-        return seen.is_within(self.precision, Level.EXACT_SUMS) or bool(
-            format and (np.abs(seen.error) <= format.ulp(oracle.expected) * 0.51).all()
-        )
+        is_rounded = format and (np.abs(seen.error) <= format.ulp(oracle.expected) * 0.51).all()
+        return bool(is_rounded) or seen.is_within(self.precision, Level.EXACT_SUMS)
 
     def worst(self) -> float:
         return 0.0 if self._is_exact else float(np.abs(self.seen.error).max())

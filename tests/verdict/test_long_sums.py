@@ -1,0 +1,71 @@
+"""One lost term shows in a sum of many, though the result is a single number."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import workbench as wb
+
+TERMS = {
+    "plain": lambda x, y: x,
+    "product": lambda x, y: x * y,
+    "squared difference": lambda x, y: (x - y) ** 2,
+    "distance": lambda x, y: abs(x - y),
+    "rectified": lambda x, y: np.maximum(x, 0),
+    "hinge": lambda x, y: np.maximum(1 - x * y, 0),
+    "divergence": lambda x, y: np.exp(y) * (y - x),
+}
+
+
+def checked(name, length, dtype, lost=slice(0), total=np.sum):
+    term = TERMS[name]
+
+    def kernel(x, y):
+        terms = term(x.astype(np.float32), y.astype(np.float32))
+        terms[lost] = 0
+        return np.asarray(total(terms) / np.float32(length), dtype)
+
+    arrays = np.random.default_rng(0).standard_normal((2, length)).astype(dtype)
+    case = wb.case(lambda x, y: term(x, y).mean(), *arrays)
+    return wb.check(case, wb.backend(kernel, isolate=False, contiguous=True), memory=None)
+
+
+def assert_names(report, words):
+    assert (report.verdict, report.findings[0].kind) == ("fail", "term"), report
+    assert words in report.findings[0].message
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_a_loss_that_skips_its_last_element_fails_in_bfloat16(name):
+    assert checked(name, 3000, ml_dtypes.bfloat16).verdict == "pass"
+    assert_names(checked(name, 3000, ml_dtypes.bfloat16, -1), "axis0=2999 is dropped")
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_a_lost_middle_term_does_not_pass_for_a_weaker_arithmetic(name):
+    assert_names(checked(name, 20000, np.float32, 6666), "axis0=6666 is dropped")
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_the_noise_of_one_long_loop_is_no_lost_term(name):
+    report = checked(name, 40000, np.float32, total=lambda terms: np.cumsum(terms)[-1])
+    assert report.verdict == "pass", report
+
+
+def test_probes_reach_every_term_of_a_sum_that_narrow_ones_would_not():
+    assert_names(checked("plain", 600_000, np.float32, 300_007), "axis0=300007 is dropped")
+
+
+@pytest.mark.parametrize("length", range(3000, 3012))
+def test_two_lost_terms_do_not_cancel(length):
+    assert checked("plain", length, ml_dtypes.bfloat16, slice(-2, None)).failed
+
+
+def test_a_lost_block_is_narrowed_to_a_term():
+    assert_names(checked("plain", 8192, ml_dtypes.bfloat16, slice(1024, 1040)), "is dropped")
+
+
+def test_terms_that_no_probe_reached_are_among_the_survivors():
+    short, long = (checked("distance", n, ml_dtypes.bfloat16).survivors for n in (100, 20000))
+    assert not any("dropped" in each for each in short)
+    assert any("the term at axis0=10000 is dropped" in each for each in long)
