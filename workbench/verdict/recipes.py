@@ -85,6 +85,17 @@ def _spiked(end: int) -> Recipe:
     return _inputs(change)
 
 
+def _loud(end: int) -> Recipe:
+    """That row outweighs all the others, in a sum over the rows such as a loss's."""
+
+    def change(x: Array, rng: Generator, index: int) -> Array:
+        rows = x.reshape(-1, x.shape[-1])
+        rows[end] *= min(len(rows), 2**13)
+        return rows.reshape(x.shape)
+
+    return _inputs(change)
+
+
 def _masked(case: Case) -> Case:
     """The first row is hidden whole, and the next all but its end, as in an online softmax's first tile."""
     inputs = list(case.inputs)
@@ -131,6 +142,8 @@ RECIPES: dict[str, Recipe] = {
     "values of −16,384 ± 4": _between(-16388, -16380),
     "values of up to 2,000": _between(-2e3, 2e3),
     "values of up to 200,000": _between(-2e5, 2e5),
+    "a last row far larger than the rest": _loud(-1),
+    "a first row far larger than the rest": _loud(0),
     "weights near 1e-5": _tiny_weights,
     "integers of their type's whole range": _integers,
     "NaN and infinities": _inputs(lambda x, rng, i: np.resize([np.nan, np.inf, -np.inf], x.shape)),
