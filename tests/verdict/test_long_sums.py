@@ -69,3 +69,46 @@ def test_terms_that_no_probe_reached_are_among_the_survivors():
     short, long = (checked("distance", n, ml_dtypes.bfloat16).survivors for n in (100, 20000))
     assert not any("dropped" in each for each in short)
     assert any("the term at axis0=10000 is dropped" in each for each in long)
+
+
+def test_a_loss_that_skips_its_last_row_fails():
+    def losses(x):
+        return np.log(np.exp(x - x.max(-1, keepdims=True)).sum(-1)) + x.max(-1) - x.min(-1)
+
+    x = np.random.default_rng(0).standard_normal((3000, 8), np.float32)
+    case = wb.case(lambda x: losses(x).mean(), x)
+    kernels = (lambda x, n=n: losses(x)[:n].sum() / np.float32(3000) for n in (3000, 2999))
+    whole, short = (wb.check(case, wb.backend(each, isolate=False)) for each in kernels)
+    assert whole.verdict == "pass", whole
+    assert_names(short, "2999 is dropped")
+
+
+def attention(q, k, v, in_total=slice(None), in_product=slice(None)):
+    scores = q @ k.T / 4
+    e = np.exp(scores - scores.max(-1, keepdims=True))
+    return e[:, in_product] / e[:, in_total].sum(-1, keepdims=True) @ v[in_product]
+
+
+ALL, SHORT, HOLED = slice(None), slice(-1), np.arange(3000) != 1001
+
+
+@pytest.mark.parametrize(
+    ("dtype", "in_total", "in_product", "verdict"),
+    [
+        *[(dtype, ALL, ALL, "pass") for dtype in (np.float16, ml_dtypes.bfloat16)],
+        *[(dtype, SHORT, SHORT, "fail") for dtype in (np.float16, ml_dtypes.bfloat16)],
+        *[(dtype, SHORT, ALL, "fail") for dtype in (np.float16, ml_dtypes.bfloat16)],
+        (np.float16, ALL, SHORT, "fail"),
+        (np.float16, HOLED, HOLED, "fail"),
+    ],
+)
+def test_attention_that_loses_one_key_of_thousands_fails(dtype, in_total, in_product, verdict):
+    def kernel(*arrays):
+        wide = (x.astype(np.float32) for x in arrays)
+        return attention(*wide, in_total, in_product).astype(dtype)
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((n, 16)).astype(dtype) for n in (1, 3000, 3000)]
+    case = wb.case(lambda q, k, v: attention(q, k, v), *arrays)
+    report = wb.check(case, wb.backend(kernel, isolate=False, contiguous=True), memory=None)
+    assert report.verdict == verdict, report

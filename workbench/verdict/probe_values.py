@@ -38,7 +38,6 @@ USUAL = {
     "prod": ProbeValues(1, (-2,)),
     "exp": ProbeValues(-64, (0, -0.5)),
     "sum": ProbeValues(0, (-16, -12, 12, 16)),
-    "products": ProbeValues(0, (-1, 1)),
 }
 
 

@@ -5,7 +5,7 @@ following the sum's operand back to an input, so no layer says anything about th
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from workbench.numerics.arrays import Array, Shape
-from workbench.programs.graph import Node, Program, as_matrices, spread_terms, term_shape
+from workbench.programs.graph import Node, Program, ancestors, as_matrices, spread_terms, term_shape
 from workbench.programs.primitives import (
     ANNOTATIONS,
     Input,
@@ -23,11 +23,13 @@ from workbench.programs.primitives import (
     Products,
     Reduce,
 )
+from workbench.programs.values import outputs_of
 from workbench.testcases.case import Case
 from workbench.verdict.probe_values import USUAL, ProbeValues, for_term
 from workbench.verdict.recipes import only_added
 
 _DEEPEST = 12  # operations
+_MOST_DOUBLINGS = 7  # float8 still holds that
 _ROWS = 64  # that get values of their own
 
 
@@ -45,10 +47,10 @@ class _Source:
 class Probes:
     node: Node
     source: _Source
-    partner: int | str | None  # the other factor of products
-    bias: int | str | None  # it counts as one more term, after the others
     kind: str
     values: ProbeValues
+    partner: int | str | None = None  # the other factor of products
+    bias: int | str | None = None  # it counts as one more term, after the others
 
     @property
     def count(self) -> int:
@@ -104,32 +106,60 @@ class Probes:
 
 def probes_of(node: Node, program: Program, case: Case) -> Probes | None:
     """None if the terms do not lead back to a float input."""
-    shape = term_shape(node)
-    terms = spread_terms(node, np.arange(math.prod(shape)))
-    if isinstance(node.op, Reduce):
-        rows = np.arange(node.size).reshape(node.shape)
-        found = [s for s in _sources(node.operands[0], terms, rows) if "products" not in s.through]
-    else:
-        found = list(_sources(node.operands[0], terms, np.zeros((), int)))
-        if node.op.function is as_matrices:
-            found += _sources(node.operands[1], terms.reshape(-1, 1), np.zeros((), int))
-        found = [source for source in found if set(source.through) <= {"products"}]
-    found = [source for source in found if case.varies(source.key)]
-    if not found:
+    make = _of_products if isinstance(node.op, Products) else _of_reduction
+    terms = spread_terms(node, np.arange(math.prod(term_shape(node))))
+    if (probes := make(node, terms, case)) is None:
         return None
-    source = min(found, key=lambda each: len(each.through))
-    keys = [_moved_input(x) for x in node.operands] if isinstance(node.op, Products) else []
+    offsets = dict.fromkeys(filter(case.varies, only_added(program) - {probes.source.key}), 0)
+    others = {**offsets, **probes.values.others}
+    return replace(probes, values=replace(probes.values, others=others))
+
+
+def _of_products(node: Node, terms: Array, case: Case) -> Probes | None:
+    found = list(_sources(node.operands[0], terms, np.zeros((), int)))
+    if node.op.function is as_matrices:
+        found += _sources(node.operands[1], terms.reshape(-1, 1), np.zeros((), int))
+    source = _nearest((each for each in found if set(each.through) <= {"products"}), case)
+    if source is None:
+        return None
+    keys = [_moved_input(x) for x in node.operands]
     keys = [key if key is not None and case.varies(key) else None for key in keys]
     partner = next((key for key in keys[:2] if key not in (None, source.key)), None)
-    bias = keys[2] if len(keys) > 2 else None
-    how = getattr(node.op, "how", "products")
-    kind = "exp" if how == "sum" and "exp" in source.through else how
-    values = USUAL[kind]
-    if how == "sum" and source.through:
-        values = for_term(node.operands[0], source.key, case, values)
-    offsets = dict.fromkeys(filter(case.varies, only_added(program) - {source.key}), 0)
-    values = replace(values, others={**offsets, **values.others})
-    return Probes(node, source, partner, bias, kind, values)
+    gain = 1.0
+    if keys[:2] == [None, source.key]:  # small factors, as attention's are, could be flushed
+        (factors,) = outputs_of(Program(node.operands[:1]), case.feeds)
+        gain = 2 ** np.clip(np.floor(-np.log2(np.abs(factors).mean())), 0, _MOST_DOUBLINGS)
+    values = ProbeValues(0, (-gain, gain))
+    return Probes(node, source, "products", values, partner, keys[2] if len(keys) > 2 else None)
+
+
+def _of_reduction(node: Node, terms: Array, case: Case) -> Probes | None:
+    term, how = node.operands[0], node.op.how
+    found = list(_sources(term, terms, np.arange(node.size).reshape(node.shape)))
+    if source := _nearest((each for each in found if "products" not in each.through), case):
+        kind = "exp" if how == "sum" and "exp" in source.through else how
+        is_function = how == "sum" and source.through
+        values = for_term(term, source.key, case, USUAL[kind]) if is_function else USUAL[kind]
+        return Probes(node, source, kind, values)
+    source = _nearest((each for each in found if how == "sum" and "exp" in each.through), case)
+    return _of_keys(node, source, case) if source else None
+
+
+def _of_keys(node: Node, source: _Source, case: Case) -> Probes | None:
+    """In attention, a key of zeros takes part, and one that points away from all queries does not."""
+    for scores in (each for each in ancestors([node]) if isinstance(each.op, Products)):
+        keys = list(map(_moved_input, scores.operands[:2]))
+        others = [key for key in keys if key is not None and key != source.key and case.varies(key)]
+        if source.key in keys and others:
+            level = 2.0 ** -(math.prod(term_shape(scores)).bit_length() // 2)
+            values = ProbeValues(USUAL["exp"].absent, (0,), {others[0]: level})
+            return Probes(node, source, "keys", values)
+    return None
+
+
+def _nearest(sources: Iterable[_Source], case: Case) -> _Source | None:
+    free = (each for each in sources if case.varies(each.key))
+    return min(free, key=lambda each: len(each.through), default=None)
 
 
 def _moved_input(node: Node) -> int | str | None:

@@ -22,6 +22,7 @@ from workbench.programs.values import holds
 from workbench.reports.report import Finding
 from workbench.testcases.case import Case
 from workbench.testcases.oracle import Oracle
+from workbench.testcases.part import SAMPLE
 from workbench.testcases.placement import rounded
 from workbench.testcases.stack import MOST_STACKED
 from workbench.verdict.format_data import format_data, has_formats
@@ -36,6 +37,7 @@ Run = Callable[[Sequence[Case]], Sequence[tuple[Array, ...]]]  # the kernel's ou
 
 _WIDEST = 4096  # sums of this many terms of ±1 stay exact in float16
 _WIDEST_IN_FLOAT32 = 1 << 18  # exact there, and partial sums stored in float16 do not overflow
+_NARROWER = {"max": 1, "min": 1, "keys": 64}  # the sums that follow the keys are not exact
 _SHORTEST = 5  # a sum of fewer terms hides none of them
 _FEWEST_OUTPUTS = 16  # a smaller layer is probed several times, lest two wrong terms cancel
 _FEWEST_RUNS, _MOST_RUNS = 8, 128  # of one sum, where its terms need as many
@@ -79,6 +81,7 @@ class Search:
             # Which data is worth adding is a few numbers, and most of the work.
             self._key, self._known = key, self.own.program.known.setdefault(key[1:], {})
             self._held = _memory(*key) if self._is_small else {}
+        self._keeps_probes = self._is_small and self.own.program.largest <= SAMPLE
         self.shown: set[Mutant] = set()  # by added data
         self._unreached: set[Mutant] = set()  # middle terms of sums that are probed only in part
 
@@ -228,7 +231,7 @@ class Search:
         probes = self._probes_of(node)
         if probes and (width := self._width(node, _WIDEST)):
             is_long = probes.count > probes.rows * _FEWEST_RUNS * _WIDEST
-            may_widen = is_long and width == _WIDEST and probes.kind != "exp"
+            may_widen = is_long and width == _WIDEST and probes.kind in ("sum", "products")
             if may_widen and (wide := self._width(node, _WIDEST_IN_FLOAT32) or 0) > width:
                 yield probes, wide
             yield probes, width
@@ -251,7 +254,7 @@ class Search:
             if self._miniature:
                 small, twins = self._miniature
                 return small._width(twins[node], most)
-            widths = [min(probes.count, most) if probes.kind not in ("max", "min") else 1]
+            widths = [min(probes.count, most, _NARROWER.get(probes.kind, most))]
             while widths[-1] > 2:
                 widths.append(max(widths[-1] // 8 * 2, 2))
             width = next((each for each in widths if shows(each, Level.EXACT_SUMS)), None)
@@ -266,7 +269,7 @@ class Search:
         """One that every check runs, and so is worth keeping."""
         make = partial(self._probe, probes, terms, width, variant)
         key = (probes.node, terms.tobytes(), width, variant)
-        return self._recalled(key, make, held=True) if self._is_small else make()
+        return self._recalled(key, make, held=True) if self._keeps_probes else make()
 
     def _attempts(
         self, probes: Probes, width: int, hands: Sequence[Hand], is_first: bool = False
@@ -276,9 +279,13 @@ class Search:
         seen = self._observed(
             oracles, f"a probe of {probes.node.where}, whose data cannot round", True
         )
-        return [
+        attempts = [
             _Attempt(*hand, each, self.precision) for hand, each in zip(hands, seen, strict=True)
         ]
+        for each in attempts if self.known is not None else ():
+            each.worst()  # while it has its values, of which a hundred sets would fill the memory
+            each.seen.oracle.lighten()
+        return attempts
 
     def _attempt(self, probes: Probes, terms: Array, width: int, variant: int) -> "_Attempt":
         return self._attempts(probes, width, [(terms, variant)])[0]
@@ -343,7 +350,9 @@ class Search:
         return probes.kind == "max" and probes.node.size < self.own.expected.size
 
     def _dealt(self, probes: Probes, width: int) -> list[Array]:
-        return _dealt(probes, width, self._is_a_shift(probes), self.most_runs)
+        # The probes of attention's last product reach its middle keys already.
+        most = min(self.most_runs, _FEWEST_RUNS) if probes.kind == "keys" else self.most_runs
+        return _dealt(probes, width, self._is_a_shift(probes), most)
 
     def _variants(self, probes: Probes, most_seeds: int) -> range:
         """Both signs where something follows the sum, which may be an activation that hides one."""
