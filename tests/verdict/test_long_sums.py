@@ -112,3 +112,26 @@ def test_attention_that_loses_one_key_of_thousands_fails(dtype, in_total, in_pro
     case = wb.case(lambda q, k, v: attention(q, k, v), *arrays)
     report = wb.check(case, wb.backend(kernel, isolate=False, contiguous=True), memory=None)
     assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    ("first", "words"), [(404, None), (403, "one element too many"), (405, "=404 is")]
+)
+def test_a_long_window_that_is_off_by_one_fails_and_its_edge_is_named(dtype, first, words):
+    def windowed(q, k, v, first):
+        scores = np.where(np.arange(4500) >= first, q @ k.T / 4, -np.inf)
+        e = np.exp(scores - scores.max(-1, keepdims=True))
+        return e / e.sum(-1, keepdims=True) @ v
+
+    def kernel(*arrays):
+        return windowed(*(x.astype(np.float32) for x in arrays), first).astype(dtype)
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((n, 16)).astype(dtype) for n in (1, 4500, 4500)]
+    case = wb.case(lambda q, k, v: windowed(q, k, v, 404), *arrays)
+    report = wb.check(case, wb.backend(kernel, isolate=False, contiguous=True), memory=None)
+    if words is None:
+        assert report.verdict == "pass", report
+    else:
+        assert_names(report, words)

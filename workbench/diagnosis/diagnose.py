@@ -39,7 +39,10 @@ def diagnose(
         return next(filter(None, found), None)
 
     with np.errstate(all="ignore"):
-        if misread := readings.layout(main, bad) or misread_format(main.fitter):
+        # Most of a probe's data is one value, so it fits any way to misread it.
+        if misread := (None if is_probe else readings.layout(main, bad)) or misread_format(
+            main.fitter
+        ):
             return [misread, *memory]
         unwritten = values.unwritten(main, bad)
         if memory:

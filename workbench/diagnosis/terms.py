@@ -10,7 +10,7 @@ import numpy as np
 from workbench.diagnosis.fitting import Fit, Fitter
 from workbench.numerics.arrays import error_of, over
 from workbench.programs.graph import Node, term_shape
-from workbench.programs.mutants import missing, without
+from workbench.programs.mutants import fate, missing, without
 from workbench.programs.primitives import Reduce
 from workbench.reports.report import Finding
 
@@ -66,4 +66,8 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
             finding = Fit(mutant, amount, 0).finding
             seen = f"That is so in {fitter.bad.sum():,} of {fitter.bad.size:,} outputs of a probe."
             return Finding(finding.kind, f"{finding.message} {seen}")
-    return None
+    if not isinstance(node.op, Reduce):
+        return None
+    # Such as a key that a mask should hide, or one that the sums after this one lose too.
+    advice = "Others are right. Check the bounds of the loop over it, and any mask."
+    return Finding("term", f"{fate(node, terms, 'handled wrongly in')}. {advice}")

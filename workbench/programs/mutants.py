@@ -206,9 +206,9 @@ def _of_terms(node: Node, program: Program) -> Iterator[Mutant]:
             yield Mutant(node, "formula", slip, lambda v: pick.reduce(v[node], axis=None))
 
 
-def without(node: Node, terms: Array) -> Mutant:
-    """The node without the terms that this mask marks."""
-    shape, neutral = term_shape(node), _NEUTRAL[getattr(node.op, "how", "sum")]
+def fate(node: Node, terms: Array, what: str) -> str:
+    """Such as `the term at k=7 is dropped from the sum at ...`."""
+    shape = term_shape(node)
     places = np.argwhere(terms.reshape(shape))
     ranges = zip(node.op.axes.values(), places.min(0), places.max(0), shape, strict=True)
     parts = [
@@ -219,7 +219,12 @@ def without(node: Node, terms: Array) -> Mutant:
     subject = f"the term at {', '.join(parts)} is"
     if any(" to " in part for part in parts):
         subject = f"the terms at {', '.join(parts)} are"
-    where = f"{_called(node)} at {node.where}"
+    return f"{subject} {what} {_called(node)} at {node.where}"
+
+
+def without(node: Node, terms: Array) -> Mutant:
+    """The node without the terms that this mask marks."""
+    neutral = _NEUTRAL[getattr(node.op, "how", "sum")]
 
     def change(values: Values) -> Array:
         x, *others = (values[each] for each in node.operands)
@@ -227,7 +232,7 @@ def without(node: Node, terms: Array) -> Mutant:
 
     def says(amount: float) -> str:
         how = {1: "dropped from", -1: "counted twice in"}.get(round(amount))
-        return f"{subject} {how or f'multiplied by {1 - round(amount)} in'} {where}"
+        return fate(node, terms, how or f"multiplied by {1 - round(amount)} in")
 
     amounts = says if neutral == 0 else None
     return Mutant(node, "term", says(1), change, _LOOP, amounts, drops=True, is_likely=_is_whole)

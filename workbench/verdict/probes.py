@@ -30,6 +30,7 @@ from workbench.verdict.recipes import only_added
 
 _DEEPEST = 12  # operations
 _MOST_DOUBLINGS = 7  # float8 still holds that
+_MOST_EDGES = 16
 _ROWS = 64  # that get values of their own
 
 
@@ -51,10 +52,21 @@ class Probes:
     values: ProbeValues
     partner: int | str | None = None  # the other factor of products
     bias: int | str | None = None  # it counts as one more term, after the others
+    live: Array | None = None  # for some of the sums, the terms that no mask hides
 
     @property
     def count(self) -> int:
         return math.prod(term_shape(self.node)) + (self.bias is not None)
+
+    @cached_property
+    def edges(self) -> Array:
+        """The terms at which a mask begins or ends."""
+        return np.flatnonzero(np.diff(self.live).any(0) if self.live is not None else []) + 1
+
+    @property
+    def first(self) -> int:
+        """A term that has an effect."""
+        return 0 if self.live is None else int(self.live.sum(0).argmax())
 
     @cached_property
     def rows(self) -> int:
@@ -125,36 +137,53 @@ def _of_products(node: Node, terms: Array, case: Case) -> Probes | None:
     keys = [_moved_input(x) for x in node.operands]
     keys = [key if key is not None and case.varies(key) else None for key in keys]
     partner = next((key for key in keys[:2] if key not in (None, source.key)), None)
-    gain = 1.0
+    gain, live = 1.0, None
     if keys[:2] == [None, source.key]:  # small factors, as attention's are, could be flushed
-        (factors,) = outputs_of(Program(node.operands[:1]), case.feeds)
+        live = _live(node, factors := _terms_on(node, case))
         gain = 2 ** np.clip(np.floor(-np.log2(np.abs(factors).mean())), 0, _MOST_DOUBLINGS)
     values = ProbeValues(0, (-gain, gain))
-    return Probes(node, source, "products", values, partner, keys[2] if len(keys) > 2 else None)
+    bias = keys[2] if len(keys) > 2 else None
+    return Probes(node, source, "products", values, partner, bias, live)
 
 
 def _of_reduction(node: Node, terms: Array, case: Case) -> Probes | None:
     term, how = node.operands[0], node.op.how
     found = list(_sources(term, terms, np.arange(node.size).reshape(node.shape)))
-    if source := _nearest((each for each in found if "products" not in each.through), case):
-        kind = "exp" if how == "sum" and "exp" in source.through else how
-        is_function = how == "sum" and source.through
-        values = for_term(term, source.key, case, USUAL[kind]) if is_function else USUAL[kind]
-        return Probes(node, source, kind, values)
-    source = _nearest((each for each in found if how == "sum" and "exp" in each.through), case)
-    return _of_keys(node, source, case) if source else None
+    scored = (each for each in found if how == "sum" and {"exp", "products"} <= set(each.through))
+    if (source := _nearest(scored, case)) and (values := _for_keys(term, source.key, case)):
+        return Probes(node, source, "keys", values, live=_live(node, _terms_on(node, case)))
+    source = _nearest((each for each in found if "products" not in each.through), case)
+    if source is None:
+        return None
+    kind = "exp" if how == "sum" and "exp" in source.through else how
+    if how != "sum" or not source.through:
+        return Probes(node, source, kind, USUAL[kind])
+    values = for_term(term, source.key, case, USUAL[kind])
+    return Probes(node, source, kind, values, live=_live(node, _terms_on(node, case)))
 
 
-def _of_keys(node: Node, source: _Source, case: Case) -> Probes | None:
-    """In attention, a key of zeros takes part, and one that points away from all queries does not."""
-    for scores in (each for each in ancestors([node]) if isinstance(each.op, Products)):
+def _for_keys(term: Node, source: int | str, case: Case) -> ProbeValues | None:
+    """In attention, a small key takes part, and one that points away from all queries does not."""
+    for scores in (each for each in ancestors([term]) if isinstance(each.op, Products)):
         keys = list(map(_moved_input, scores.operands[:2]))
-        others = [key for key in keys if key is not None and key != source.key and case.varies(key)]
-        if source.key in keys and others:
+        others = [key for key in keys if key is not None and key != source and case.varies(key)]
+        if source in keys and others:
             level = 2.0 ** -(math.prod(term_shape(scores)).bit_length() // 2)
-            values = ProbeValues(USUAL["exp"].absent, (0,), {others[0]: level})
-            return Probes(node, source, "keys", values)
+            return ProbeValues(USUAL["exp"].absent, (-0.25, 0.25), {others[0]: level})
     return None
+
+
+def _terms_on(node: Node, case: Case) -> Array:
+    return outputs_of(Program(node.operands[:1]), case.feeds)[0]
+
+
+def _live(node: Node, terms: Array) -> Array | None:
+    """What a mask leaves of each sum: of them all if they differ little, or else of the last."""
+    axes = list(node.op.axes)
+    live = np.moveaxis(terms != 0, axes, range(-len(axes), 0))
+    live = live.reshape(-1, math.prod(term_shape(node)))
+    few = (rows for rows in (live, live[-1:]) if 0 < np.diff(rows).any(0).sum() <= _MOST_EDGES)
+    return next(few, None)
 
 
 def _nearest(sources: Iterable[_Source], case: Case) -> _Source | None:

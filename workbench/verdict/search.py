@@ -161,9 +161,8 @@ class Search:
                 attempt = None
                 for attempt in self._narrowed(probes, width):
                     yield attempt.seen
-                is_whole = self._is_a_shift(probes) or probes.count == sum(
-                    map(len, self._dealt(probes, width))
-                )
+                reached = np.unique(np.concatenate(self._dealt(probes, width)))
+                is_whole = self._is_a_shift(probes) or len(reached) == probes.count
                 if is_whole and attempt is None:
                     break
                 self._unreached.update(() if is_whole else drops[1:-1])
@@ -245,8 +244,9 @@ class Search:
             return None
 
         def shows(width: int, level: Level) -> bool:
-            dropped = without(node, np.arange(math.prod(term_shape(node))) == 0)
-            oracles = (self._probe(probes, np.arange(width), width, v) for v in range(2))
+            dropped = without(node, np.arange(math.prod(term_shape(node))) == probes.first)
+            terms = (probes.first + np.arange(width)) % probes.count
+            oracles = (self._probe(probes, terms, width, v) for v in range(2))
             margin = calibration.MARGIN if level is Level.EXACT_SUMS else 1
             return any(would_fail(each, dropped, self.precision, margin, level) for each in oracles)
 
@@ -298,16 +298,14 @@ class Search:
         attempts, shared = partial(self._attempts, probes, width, is_first=True), []
         dealt = self._dealt(probes, width)
         for terms in dealt:
-            has_an_end = np.isin(terms, (0, probes.count - 1)).any()
-            seeds = _FEWEST_OUTPUTS if has_an_end else self.most_runs // len(dealt)
+            has_an_end = np.isin(terms, (0, probes.count - 1, *probes.edges)).any()
+            seeds = _FEWEST_OUTPUTS if has_an_end else max(self.most_runs // len(dealt), 1)
             for variant in self._variants(probes, seeds):
                 if self.known is None or has_an_end:
                     yield from attempts([(terms, variant)])
                 else:
                     shared.append((terms, variant))
-        stacks = (
-            shared[first : first + MOST_STACKED] for first in range(0, len(shared), MOST_STACKED)
-        )
+        stacks = _batches(shared, MOST_STACKED)
         errors = np.array([each.worst() for stack in stacks for each in attempts(stack)])
         for terms, variant in (shared[i] for i in np.argsort(-errors, kind="stable") if errors[i]):
             turns = (np.roll(terms, n) for n in range(0, len(terms), width))  # through the rows
@@ -351,7 +349,8 @@ class Search:
 
     def _dealt(self, probes: Probes, width: int) -> list[Array]:
         # The probes of attention's last product reach its middle keys already.
-        most = min(self.most_runs, _FEWEST_RUNS) if probes.kind == "keys" else self.most_runs
+        for_ends = -(-(_FIRST_TERMS + _LAST_TERMS) // width)
+        most = min(self.most_runs, for_ends) if probes.kind == "keys" else self.most_runs
         return _dealt(probes, width, self._is_a_shift(probes), most)
 
     def _variants(self, probes: Probes, most_seeds: int) -> range:
@@ -419,5 +418,10 @@ def _dealt(probes: Probes, width: int, only_ends: bool, most_runs: int) -> list[
         from_an_end = np.minimum((places + 1) / _FIRST_TERMS, (len(terms) - places) / _LAST_TERMS)
         chance = 1 + np.random.default_rng(0).random(len(terms))
         terms = terms[np.argsort(np.where(from_an_end <= 1, from_an_end, chance), kind="stable")]
-    step = deal * width
-    return [terms[first : first + step] for first in range(0, len(terms), step)][:most_runs]
+    # A mask may end elsewhere in each row, so every row gets the terms on both sides of an edge.
+    at_edges = np.union1d(probes.edges - 1, probes.edges) if hands > 1 else probes.edges[:0]
+    return [*_batches(at_edges, width), *_batches(terms, deal * width)[:most_runs]]
+
+
+def _batches(items: Any, size: int) -> list[Any]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
