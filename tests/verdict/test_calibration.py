@@ -9,7 +9,7 @@ from tests.verdict import winograd_kernels
 from workbench.numerics import calibration
 from workbench.numerics.formats import TF32
 from workbench.testcases import oracle
-from workbench.verdict import search
+from workbench.verdict import added_data
 
 CHECKS = {}
 PRODUCT = wb.case("MatMul", (32, 256), (256, 32))
@@ -203,7 +203,7 @@ def test_a_constant_is_calibrated(name, monkeypatch, request):
     value = getattr(calibration, name)
     loose = {k: v * looser for k, v in value.items()} if isinstance(value, dict) else value * looser
     monkeypatch.setattr(calibration, name, loose)
-    for kept in (search._memory, oracle._built_in):
+    for kept in (added_data._memory, oracle._built_in):
         kept.cache_clear()
         request.addfinalizer(kept.cache_clear)
     with pytest.raises(AssertionError):

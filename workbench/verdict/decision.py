@@ -15,11 +15,12 @@ from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
 from workbench.programs.mutants import mutants
 from workbench.reports.report import Finding, Report
+from workbench.verdict.added_data import Run, would_fail
 from workbench.verdict.cautions import blindness, cautions, named
 from workbench.verdict.marks import is_the_error_of
 from workbench.verdict.observation import Observation, in_deviations, rms
 from workbench.verdict.rule import is_declared, tightest
-from workbench.verdict.search import Run, Search, would_fail
+from workbench.verdict.search import Search
 from workbench.verdict.weaker import Arithmetic
 
 _HALVINGS = 24

@@ -19,11 +19,11 @@ from workbench.reports.overview import Tensors
 from workbench.reports.report import VERDICTS, Finding, Report
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.part import Part, Sampling
+from workbench.verdict.added_data import Run
 from workbench.verdict.cautions import DO_NOT_FIT, cautions, do_not_fit
 from workbench.verdict.decision import Decision
 from workbench.verdict.observation import Observation
 from workbench.verdict.screen import Allowed, Screened, screened
-from workbench.verdict.search import Run
 from workbench.verdict.suspects import suspects
 
 _AGREEMENT = 1e-9  # of the largest value, between a part's reference and the whole one's

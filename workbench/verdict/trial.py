@@ -29,11 +29,11 @@ from workbench.testcases.oracle import Oracle, flat, values
 from workbench.testcases.part import Part, Sampling, sampling
 from workbench.testcases.placement import converted, form, place, rounded
 from workbench.testcases.stack import Stack
+from workbench.verdict.added_data import Run
 from workbench.verdict.decision import Decision
 from workbench.verdict.large import Large
 from workbench.verdict.observation import Observation
 from workbench.verdict.rules import shape_finding, under_rule
-from workbench.verdict.search import Run
 
 Cached = TypeVar("Cached")
 
