@@ -110,3 +110,19 @@ def test_a_fit_names_the_slip_under_bfloat16_noise(case, wrong, words):
     y = wb.round_to(wrong(*(wb.round_to(x, "bfloat16") for x in case.inputs)), "bfloat16")
     report = wb.judge(case, y, precision="bf16s")
     assert report.failed and words in report.findings[0].message, report
+
+
+@pytest.mark.parametrize(
+    ("naive", "stable"),
+    [
+        (lambda x: np.log1p(np.exp(x)).mean(), lambda x: np.logaddexp(x, 0).mean()),
+        (lambda x: np.log(np.exp(x).sum(-1)), lambda x: np.logaddexp.reduce(x, -1)),
+    ],
+)
+def test_data_on_which_the_reference_overflows_is_no_evidence(naive, stable):
+    def kernel(x):
+        return np.asarray(stable(x.astype(np.float32)), x.dtype)
+
+    x = np.random.default_rng(0).standard_normal((4, 2000)).astype(np.float16)
+    report = wb.check(wb.case(naive, x), wb.backend(kernel, isolate=False))
+    assert report.verdict == "pass", report

@@ -135,3 +135,27 @@ def test_a_long_window_that_is_off_by_one_fails_and_its_edge_is_named(dtype, fir
         assert report.verdict == "pass", report
     else:
         assert_names(report, words)
+
+
+@pytest.mark.parametrize(
+    ("scores", "lost"),
+    [
+        (lambda q, k, b: q @ k.T + b, 333),
+        (lambda q, k, b: (q / 4) @ k.T, 999),
+        (lambda q, k, b: (0.25 * q) @ k.T, 999),
+    ],
+)
+def test_a_denominator_that_loses_a_score_fails_however_the_scores_are_written(scores, lost):
+    def weights(q, k, b, kept=ALL):
+        s = scores(q, k, b)
+        e = np.exp(s - s.max(-1, keepdims=True))
+        return e / e[:, kept].sum(-1, keepdims=True)
+
+    def kernel(*arrays):
+        wide = (x.astype(np.float32) for x in arrays)
+        return weights(*wide, np.arange(1000) != lost).astype(ml_dtypes.bfloat16)
+
+    rng, shapes = np.random.default_rng(0), ((2, 16), (1000, 16), (1000,))
+    arrays = [(rng.standard_normal(shape) / 4).astype(ml_dtypes.bfloat16) for shape in shapes]
+    case = wb.case(lambda q, k, b: weights(q, k, b), *arrays)
+    assert_names(wb.check(case, wb.backend(kernel, isolate=False)), f"axis1={lost} is dropped")

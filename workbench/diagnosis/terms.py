@@ -66,7 +66,7 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
             finding = Fit(mutant, amount, 0).finding
             seen = f"That is so in {fitter.bad.sum():,} of {fitter.bad.size:,} outputs of a probe."
             return Finding(finding.kind, f"{finding.message} {seen}")
-    if not isinstance(node.op, Reduce):
+    if getattr(node.op, "how", "") != "sum":
         return None
     # Such as a key that a mask should hide, or one that the sums after this one lose too.
     advice = "Others are right. Check the bounds of the loop over it, and any mask."

@@ -16,6 +16,7 @@ from workbench.numerics.arrays import Array, Shape
 from workbench.programs.graph import Node, Program, ancestors, as_matrices, spread_terms, term_shape
 from workbench.programs.primitives import (
     ANNOTATIONS,
+    Constant,
     Input,
     Move,
     Multiply,
@@ -116,24 +117,22 @@ class Probes:
         return base.holding(inputs, made)  # type: ignore[arg-type]
 
 
-def probes_of(node: Node, program: Program, case: Case) -> Probes | None:
-    """None if the terms do not lead back to a float input."""
+def probes_of(node: Node, program: Program, case: Case) -> Iterator[Probes]:
+    """There are none if the terms do not lead back to a float input."""
     make = _of_products if isinstance(node.op, Products) else _of_reduction
-    terms = spread_terms(node, np.arange(math.prod(term_shape(node))))
-    if (probes := make(node, terms, case)) is None:
-        return None
-    offsets = dict.fromkeys(filter(case.varies, only_added(program) - {probes.source.key}), 0)
-    others = {**offsets, **probes.values.others}
-    return replace(probes, values=replace(probes.values, others=others))
+    for probes in make(node, spread_terms(node, np.arange(math.prod(term_shape(node)))), case):
+        offsets = dict.fromkeys(filter(case.varies, only_added(program) - {probes.source.key}), 0)
+        others = {**offsets, **probes.values.others}
+        yield replace(probes, values=replace(probes.values, others=others))
 
 
-def _of_products(node: Node, terms: Array, case: Case) -> Probes | None:
+def _of_products(node: Node, terms: Array, case: Case) -> Iterator[Probes]:
     found = list(_sources(node.operands[0], terms, np.zeros((), int)))
     if node.op.function is as_matrices:
         found += _sources(node.operands[1], terms.reshape(-1, 1), np.zeros((), int))
     source = _nearest((each for each in found if set(each.through) <= {"products"}), case)
     if source is None:
-        return None
+        return
     keys = [_moved_input(x) for x in node.operands]
     keys = [key if key is not None and case.varies(key) else None for key in keys]
     partner = next((key for key in keys[:2] if key not in (None, source.key)), None)
@@ -143,23 +142,22 @@ def _of_products(node: Node, terms: Array, case: Case) -> Probes | None:
         gain = 2 ** np.clip(np.floor(-np.log2(np.abs(factors).mean())), 0, _MOST_DOUBLINGS)
     values = ProbeValues(0, (-gain, gain))
     bias = keys[2] if len(keys) > 2 else None
-    return Probes(node, source, "products", values, partner, bias, live)
+    yield Probes(node, source, "products", values, partner, bias, live)
 
 
-def _of_reduction(node: Node, terms: Array, case: Case) -> Probes | None:
+def _of_reduction(node: Node, terms: Array, case: Case) -> Iterator[Probes]:
     term, how = node.operands[0], node.op.how
     found = list(_sources(term, terms, np.arange(node.size).reshape(node.shape)))
+    if source := _nearest((each for each in found if "products" not in each.through), case):
+        kind = "exp" if how == "sum" and "exp" in source.through else how
+        if how == "sum" and source.through:
+            values = for_term(term, source.key, case, USUAL[kind])
+            yield Probes(node, source, kind, values, live=_live(node, _terms_on(node, case)))
+        else:
+            yield Probes(node, source, kind, USUAL[kind])
     scored = (each for each in found if how == "sum" and {"exp", "products"} <= set(each.through))
-    if (source := _nearest(scored, case)) and (values := _for_keys(term, source.key, case)):
-        return Probes(node, source, "keys", values, live=_live(node, _terms_on(node, case)))
-    source = _nearest((each for each in found if "products" not in each.through), case)
-    if source is None:
-        return None
-    kind = "exp" if how == "sum" and "exp" in source.through else how
-    if how != "sum" or not source.through:
-        return Probes(node, source, kind, USUAL[kind])
-    values = for_term(term, source.key, case, USUAL[kind])
-    return Probes(node, source, kind, values, live=_live(node, _terms_on(node, case)))
+    if (source := _nearest(scored, case)) and (keys := _for_keys(term, source.key, case)):
+        yield Probes(node, source, "keys", keys, live=_live(node, _terms_on(node, case)))
 
 
 def _for_keys(term: Node, source: int | str, case: Case) -> ProbeValues | None:
@@ -192,10 +190,16 @@ def _nearest(sources: Iterable[_Source], case: Case) -> _Source | None:
 
 
 def _moved_input(node: Node) -> int | str | None:
-    """The input that this is, once it has been moved and perhaps multiplied by a constant."""
-    while isinstance(node.op, Move | Multiply):
-        node = node.operands[0]
+    """The input that this is, once it has been moved and perhaps scaled."""
+    while isinstance(node.op, Move | Multiply) or _divides_by_a_constant(node):
+        node = node.operands[
+            isinstance(node.op, Multiply) and isinstance(node.operands[0].op, Constant)
+        ]
     return node.op.key if isinstance(node.op, Input) else None
+
+
+def _divides_by_a_constant(node: Node) -> bool:
+    return getattr(node.op, "name", "") == "division" and isinstance(node.operands[1].op, Constant)
 
 
 def _sources(node: Node, terms: Array, rows: Array, *through: str) -> Iterator[_Source]:

@@ -76,21 +76,24 @@ class Prober(AddedData):
         Wide ones reach all of a long sum in a few runs. Where the kernel is not exact on them, its
         noise may hide a term, so the narrow ones follow.
         """
-        probes = self._probes_of(node)
-        if probes and (width := self._width(node, _WIDEST)):
+        for probes in self._probes_of(node).values():
+            if not (width := self._width(probes, _WIDEST)):
+                continue
             is_long = probes.count > probes.rows * _FEWEST_RUNS * _WIDEST
             may_widen = is_long and width == _WIDEST and probes.kind in ("sum", "products")
-            if may_widen and (wide := self._width(node, _WIDEST_IN_FLOAT32) or 0) > width:
+            if may_widen and (wide := self._width(probes, _WIDEST_IN_FLOAT32) or 0) > width:
                 yield probes, wide
             yield probes, width
 
-    def _probes_of(self, node: Node) -> Probes | None:
-        return self._recalled(node, lambda: probes_of(node, self.own.program, self._base), True)
+    def _probes_of(self, node: Node) -> dict[str, Probes]:
+        def by_kind() -> dict[str, Probes]:
+            return {each.kind: each for each in probes_of(node, self.own.program, self._base)}
 
-    def _width(self, node: Node, most: int) -> int | None:
+        return self._recalled(node, by_kind, held=True)
+
+    def _width(self, probes: Probes, most: int) -> int | None:
         """The most terms among which one still shows."""
-        if (probes := self._probes_of(node)) is None:
-            return None
+        node = probes.node
 
         def shows(width: int, level: Level) -> bool:
             dropped = without(node, np.arange(math.prod(term_shape(node))) == probes.first)
@@ -102,14 +105,15 @@ class Prober(AddedData):
         def widest() -> int | None:
             if self._miniature:
                 small, twins = self._miniature
-                return small._width(twins[node], most)
+                twin = small._probes_of(twins[node]).get(probes.kind)
+                return small._width(twin, most) if twin else None
             widths = [min(probes.count, most, _NARROWER.get(probes.kind, most))]
             while widths[-1] > 2:
                 widths.append(max(widths[-1] // 8 * 2, 2))
             width = next((each for each in widths if shows(each, Level.EXACT_SUMS)), None)
             return width if width and shows(widths[-1], Level.WORST) else None
 
-        return self._recalled((node, self.precision, most), widest)
+        return self._recalled((node, probes.kind, self.precision, most), widest)
 
     def _probe(self, probes: Probes, terms: Array, width: int, variant: int) -> Oracle:
         return self.oracle(probes.case(self._base, terms, width, variant))
@@ -117,7 +121,7 @@ class Prober(AddedData):
     def _first_probe(self, probes: Probes, terms: Array, width: int, variant: int) -> Oracle:
         """One that every check runs, and so is worth keeping."""
         make = partial(self._probe, probes, terms, width, variant)
-        key = (probes.node, terms.tobytes(), width, variant)
+        key = (probes.node, probes.kind, terms.tobytes(), width, variant)
         is_kept = self._is_small and self.own.program.largest <= SAMPLE
         return self._recalled(key, make, held=True) if is_kept else make()
 

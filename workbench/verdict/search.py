@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from workbench.numerics import calibration
+from workbench.programs.graph import Node
 from workbench.programs.mutant import Mutant
 from workbench.programs.mutants import ZEROS, mutants
+from workbench.programs.primitives import Function
 from workbench.programs.values import holds
 from workbench.testcases.oracle import Oracle
 from workbench.verdict.added_data import would_fail
@@ -63,7 +65,7 @@ class Search(Prober):
                 return None
             pairs = zip(case.inputs, oracle.case.inputs, strict=True)
             fits = all(np.array_equal(np.isinf(a), np.isinf(b)) for a, b in pairs)
-            return oracle if fits and not np.isnan(oracle.expected).any() else None
+            return oracle if fits and _has_an_answer(oracle) else None
 
         if not self._is_small:  # one at a time
             self._held = {key: value for key, value in self._held.items() if key in ("base", name)}
@@ -83,3 +85,18 @@ class Search(Prober):
             return next((m for m in margins if would_fail(oracle, mutant, self.precision, m)), 0.5)
 
         return self._recalled((name, mutant, self.precision), measure)
+
+
+def _has_an_answer(oracle: Oracle) -> bool:
+    """An infinity is none if it may come from the range of float64, as in `log(1 + exp(x))`."""
+
+    def is_out_of_range(node: Node) -> bool:
+        lost = np.isinf(y := oracle.values[node]) | (y == 0)
+        for x in node.operands:
+            lost = lost & np.isfinite(oracle.values[x]) & (oracle.values[x] != 0)
+        return bool(lost.any())
+
+    if np.isnan(oracle.expected).any():
+        return False
+    inexact = (n for n in oracle.program.live if isinstance(n.op, Function) and n.op.ulps)
+    return not (np.isinf(oracle.expected).any() and any(map(is_out_of_range, inexact)))
