@@ -8,6 +8,7 @@ import numpy as np
 from workbench.diagnosis import position, readings, values
 from workbench.diagnosis.decoding import misread_format
 from workbench.diagnosis.evidence import Evidence
+from workbench.diagnosis.terms import WrongTerm
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array
 from workbench.programs.index_slips import other_strides
@@ -17,7 +18,7 @@ from workbench.reports.report import Finding
 
 Signature = Callable[[Evidence, Array], Finding | None]
 # What a probe shows, if one fails: the pattern, and the term if it is a single one.
-Probing = Callable[[], tuple[Evidence | None, Finding | None]]
+Probing = Callable[[], tuple[Evidence | None, WrongTerm | None]]
 
 _CLEARLY = 4  # budgets: once an output has failed, such an error is part of the pattern
 _LARGEST = 1 << 20  # elements; each suspect costs a run of the reference
@@ -50,7 +51,8 @@ def diagnose(
         is_identity = unwritten and np.array_equal(main.actual, main.case.inputs[0])
         if main.unwritten is None and not (is_identity or is_probe) and (slip := _slip(main)):
             is_chancy = bad.size < calibration.FEWEST  # so few numbers fit some slip or other
-            return [(probing()[1] if is_chancy else None) or slip]
+            term = probing()[1] if is_chancy else None
+            return [term.finding if term else slip]
         if unwritten and (main.unwritten is not None or not (knee := values.formula(main, bad))):
             where = first(position.lane, position.tail)
             leads = where and (where.kind == "lane" or position.is_remainder(bad, main.layout.pack))
@@ -63,7 +65,7 @@ def diagnose(
             clues += [(probe, mask) for mask in _masks(probe) if mask[bad].mean() >= 0.5]
         likeliest = (
             first(position.border)
-            or term
+            or (term.finding if term and term.has_a_fate else None)
             or (_slip(main, is_probe) if is_probe else None)
             or _rough_slip(main)
             # Rows that share a wrong sum are off by chance amounts, and so form chance patterns.
@@ -75,6 +77,7 @@ def diagnose(
             or values.formula(main, bad)
             or first(position.body, values.zeros)
             or readings.permutation(main, bad)
+            or (term.finding if term else None)
         )
         detail = _DETAILS.get(likeliest.kind) if likeliest else None
         also = detail(main, bad) if detail else None

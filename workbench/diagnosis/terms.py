@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,12 @@ from workbench.reports.report import Finding
 _FATES = (1, -1)  # as amounts of a mutant: dropped, and counted twice
 
 
-def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding | None:
+class WrongTerm(NamedTuple):
+    finding: Finding
+    has_a_fate: bool  # if not, the fault may lie after the sum, in that term's column
+
+
+def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> WrongTerm | None:
     """`probe` runs the kernel on some terms alone. This one is named only if others are right."""
 
     @cache
@@ -65,9 +71,9 @@ def named_term(node: Node, term: int, probe: Callable[..., Fitter]) -> Finding |
         if left.max(initial=0) < whole.max(initial=0) / 12:
             finding = Fit(mutant, amount, 0).finding
             seen = f"That is so in {fitter.bad.sum():,} of {fitter.bad.size:,} outputs of a probe."
-            return Finding(finding.kind, f"{finding.message} {seen}")
+            return WrongTerm(Finding(finding.kind, f"{finding.message} {seen}"), True)
     if getattr(node.op, "how", "") != "sum":
         return None
     # Such as a key that a mask should hide, or one that the sums after this one lose too.
     advice = "Others are right. Check the bounds of the loop over it, and any mask."
-    return Finding("term", f"{fate(node, terms, 'handled wrongly in')}. {advice}")
+    return WrongTerm(Finding("term", f"{fate(node, terms, 'handled wrongly in')}. {advice}"), False)

@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.diagnosis.diagnose import diagnose
 from workbench.diagnosis.evidence import Evidence
+from workbench.diagnosis.terms import WrongTerm
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array, is_float
 from workbench.numerics.precision import Precision
@@ -177,7 +178,7 @@ class Decision:
     ) -> Report:
         evidence = evidence if seen is self.own else seen.evidence(self.declared)
 
-        def probing() -> tuple[Evidence | None, Finding | None]:
+        def probing() -> tuple[Evidence | None, WrongTerm | None]:
             if self.run is None or self.memory:
                 return None, None
             probe, term = self._search(self.declared).culprit()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.diagnosis.fitting import Fitter
-from workbench.diagnosis.terms import named_term
+from workbench.diagnosis.terms import WrongTerm, named_term
 from workbench.numerics import calibration
 from workbench.numerics.arrays import Array
 from workbench.numerics.precision import Precision
@@ -17,7 +17,6 @@ from workbench.programs.errors import Level
 from workbench.programs.graph import Node, term_shape
 from workbench.programs.mutants import mutants, without
 from workbench.programs.primitives import Products, Reduce
-from workbench.reports.report import Finding
 from workbench.testcases.oracle import Oracle
 from workbench.testcases.part import SAMPLE
 from workbench.testcases.stack import MOST_STACKED
@@ -219,7 +218,7 @@ class Prober(AddedData):
         )
         return range(0, 2 * seeds, 2 if is_last or probes.kind != "products" else 1)
 
-    def culprit(self) -> tuple[Observation | None, Finding | None]:
+    def culprit(self) -> tuple[Observation | None, WrongTerm | None]:
         """For diagnosis: the fullest probe that fails, and its term if that is a single one."""
         for plan in (plan for node in self._sums() for plan in self._plans(node)):
             path = list(self._narrowed(*plan))
@@ -231,7 +230,7 @@ class Prober(AddedData):
                 return path[0].seen, None
         return None, None
 
-    def _named(self, probes: Probes, width: int, single: "_Attempt") -> Finding | None:
+    def _named(self, probes: Probes, width: int, single: "_Attempt") -> WrongTerm | None:
         def probe(*terms: int) -> Fitter:
             attempt = self._attempt(probes, np.array(terms), width, single.variant)
             return attempt.seen.fitter(self.precision)
