@@ -499,3 +499,19 @@ def test_work_that_cannot_fit_is_refused_with_a_size_that_would(monkeypatch):
     case = wb.case("Convolution", (1, 512, 512), num_output=256, kernel_w=3)
     with pytest.raises(wb.WorkbenchError, match=r"in place of \(1, 512, 512\)"):
         wb.check(case)
+
+
+def test_the_losses_of_labelled_rows_are_judged_in_parts():
+    def losses(x, labels):
+        shifted = x - x.max(-1, keepdims=True)
+        logs = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+        return -logs[np.arange(len(x)), labels]
+
+    def wrong(x, labels):
+        return losses(x, np.where(np.arange(ROWS) == 201, 0, labels))
+
+    labels = np.random.default_rng(0).integers(1, WIDTH, ROWS)
+    case = wb.case(losses, *normals((ROWS, WIDTH)), labels)
+    right, faulty = (wb.check(case, here(each)) for each in (losses, wrong))
+    assert right.verdict == "pass" and is_in_parts(right), right
+    assert faulty.failed and "axis0=201" in faulty.summary, faulty

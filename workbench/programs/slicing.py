@@ -179,9 +179,9 @@ class Slicer:
         lines = [origins[corner][: length * step : step] for corner in corners]
         start = 1
         for x in node.operands:
-            inside = (line for line in lines if start <= line.min() <= line.max() < start + x.size)
+            inside = [n - start for n in lines if start <= n.min() <= n.max() < start + x.size]
             strides = np.unique([np.diff(line) for line in inside]).tolist()
-            yield _place(x.shape, strides[0], length) if len(strides) == 1 else None
+            yield _place(x.shape, strides[0], length) if len(strides) == 1 else _picked(x, inside)
             start += x.size
 
     def _origins_of(self, node: Node) -> Array:
@@ -204,6 +204,14 @@ def _place(shape: Shape, stride: int, length: int) -> Place | None:
         step, rest = divmod(stride, math.prod(shape[axis + 1 :]))
         if step > 0 and not rest and not n % (step * length):
             return axis, step
+    return None
+
+
+def _picked(node: Node, lines: Sequence[Array]) -> Place | None:
+    """The axis of the rows, where each gives an element of its own choice, as by a label."""
+    for axis, index in enumerate(np.unravel_index(lines, node.shape) if lines else ()):
+        if node.shape[axis] == index.shape[1] and (index == np.arange(node.shape[axis])).all():
+            return axis, 1
     return None
 
 
