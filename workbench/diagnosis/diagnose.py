@@ -41,9 +41,8 @@ def diagnose(
 
     with np.errstate(all="ignore"):
         # Most of a probe's data is one value, so it fits any way to misread it.
-        if misread := (None if is_probe else readings.layout(main, bad)) or misread_format(
-            main.fitter
-        ):
+        misplaced = None if is_probe else readings.layout(main, bad)
+        if misread := misplaced or misread_format(main.fitter):
             return [misread, *memory]
         unwritten = values.unwritten(main, bad)
         if memory:

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.numerics.arrays import Array, error_of
 from workbench.numerics.precision import Precision
 from workbench.programs.errors import Level
-from workbench.programs.graph import Node
+from workbench.programs.graph import Node, term_rows
 from workbench.programs.mutant import Mutant
 from workbench.programs.primitives import Reduce
 from workbench.reports.report import Finding
@@ -116,9 +116,7 @@ class Fitter:
         shared = (isinstance(n.op, Reduce) and n.operands[0].size == self.bad.size for n in sums)
         if not (sums and all(shared) and np.isfinite(self.actual - oracle.expected).all()):
             return None
-        axes = list(sums[0].op.axes)
-        places = np.arange(self.bad.size).reshape(sums[0].operands[0].shape)
-        rows = np.moveaxis(places, axes, range(-len(axes), 0)).reshape(sums[0].size, -1)
+        rows = term_rows(sums[0], np.arange(self.bad.size).reshape(sums[0].operands[0].shape))
 
         def nudged(node: Node) -> Array:
             step = 1e-6 * (np.abs(oracle.values[node]).max() or 1)

@@ -323,6 +323,12 @@ def term_shape(node: Node) -> Shape:
     return tuple(node.operands[0].shape[axis] for axis in node.op.axes)
 
 
+def term_rows(node: Node, values: Array) -> Array:
+    """Values in the shape of the node's first operand, with one sum's terms in each row."""
+    axes = list(node.op.axes)
+    return np.moveaxis(values, axes, range(-len(axes), 0)).reshape(-1, math.prod(term_shape(node)))
+
+
 def spread_terms(node: Node, values: Array) -> Array:
     """One value for each term, shaped to broadcast against the node's first operand."""
     shape = node.operands[0].shape

@@ -1,6 +1,5 @@
 """Run a program for its values, in float64."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from workbench.numerics.arrays import Array
 from workbench.numerics.formats import ACCUMULATORS, FLOAT32, FLOATS, FP22, Format
 from workbench.numerics.precision import Precision
-from workbench.programs.graph import Node, Program, ancestors, is_sum, term_shape
+from workbench.programs.graph import Node, Program, ancestors, is_sum, term_rows
 from workbench.programs.primitives import (
     Add,
     Constant,
@@ -144,9 +143,8 @@ def _product(a: Array, b: Array, start: Array | None) -> Array:
 def _sums_in_order(node: Node, operands: Sequence[Any], product: Callable[..., Array]) -> Array:
     if isinstance(node.op, Products):
         return node.op.function(*(*operands, None)[:3], product)
-    axes, count = list(node.op.axes), math.prod(term_shape(node))
-    rows = np.moveaxis(operands[0], axes, range(-len(axes), 0)).reshape(-1, count)
-    return product(rows, np.ones((count, 1)), None).reshape(node.shape)
+    rows = term_rows(node, operands[0])
+    return product(rows, np.ones((rows.shape[1], 1)), None).reshape(node.shape)
 
 
 def _in_order(format: Format, a: Array, b: Array, start: Array | None) -> Array:

@@ -76,9 +76,8 @@ class Decision:
         """The tightest arithmetic that explains all the data. A weaker one needs other data again."""
         arithmetic: Arithmetic | None = Arithmetic(self.declared)
         against = None if is_declared(self.declared, self.own) else self.own
-        sharpest: Iterator[Observation] | None = (
-            None  # the declared arithmetic's probes, still to run
-        )
+        # The declared arithmetic's probes that are still to run.
+        sharpest: Iterator[Observation] | None = None
         while True:
             if against:
                 self.doubtful.append(against)

@@ -13,7 +13,15 @@ import numpy as np
 from numpy.random import Generator
 
 from workbench.numerics.arrays import Array, Shape
-from workbench.programs.graph import Node, Program, ancestors, as_matrices, spread_terms, term_shape
+from workbench.programs.graph import (
+    Node,
+    Program,
+    ancestors,
+    as_matrices,
+    spread_terms,
+    term_rows,
+    term_shape,
+)
 from workbench.programs.primitives import (
     ANNOTATIONS,
     Constant,
@@ -177,9 +185,7 @@ def _terms_on(node: Node, case: Case) -> Array:
 
 def _live(node: Node, terms: Array) -> Array | None:
     """What a mask leaves of each sum: of them all if they differ little, or else of the last."""
-    axes = list(node.op.axes)
-    live = np.moveaxis(terms != 0, axes, range(-len(axes), 0))
-    live = live.reshape(-1, math.prod(term_shape(node)))
+    live = term_rows(node, terms != 0)
     few = (rows for rows in (live, live[-1:]) if 0 < np.diff(rows).any(0).sum() <= _MOST_EDGES)
     return next(few, None)
 
@@ -192,9 +198,10 @@ def _nearest(sources: Iterable[_Source], case: Case) -> _Source | None:
 def _moved_input(node: Node) -> int | str | None:
     """The input that this is, once it has been moved and perhaps scaled."""
     while isinstance(node.op, Move | Multiply) or _divides_by_a_constant(node):
-        node = node.operands[
-            isinstance(node.op, Multiply) and isinstance(node.operands[0].op, Constant)
-        ]
+        has_scale_first = isinstance(node.op, Multiply) and isinstance(
+            node.operands[0].op, Constant
+        )
+        node = node.operands[1 if has_scale_first else 0]
     return node.op.key if isinstance(node.op, Input) else None
 
 

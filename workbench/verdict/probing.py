@@ -45,10 +45,10 @@ class Prober(AddedData):
             for probes, width in () if self._is_plain(node, excused) else self._plans(node):
                 drops = [m for m in mutants(self.own.program) if m.drops and m.node is node]
                 self.shown.update(drops)
-                attempt = None
-                for attempt in self._narrowed(probes, width):
+                attempt, dealt = None, self._dealt(probes, width)
+                for attempt in self._narrowed(probes, width, dealt):
                     yield attempt.seen
-                reached = np.unique(np.concatenate(self._dealt(probes, width)))
+                reached = np.unique(np.concatenate(dealt))
                 is_whole = self._is_a_shift(probes) or len(reached) == probes.count
                 if is_whole and attempt is None:
                     break
@@ -143,13 +143,14 @@ class Prober(AddedData):
     def _attempt(self, probes: Probes, terms: Array, width: int, variant: int) -> "_Attempt":
         return self._attempts(probes, width, [(terms, variant)])[0]
 
-    def _first_attempts(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
+    def _first_attempts(
+        self, probes: Probes, width: int, dealt: list[Array]
+    ) -> Iterator["_Attempt"]:
         """A sample's probes share runs, unless they hold an end of the sum.
 
         A shared run uses other rows than the sample's, so it only picks the probe to run alone.
         """
         attempts, shared = partial(self._attempts, probes, width, is_first=True), []
-        dealt = self._dealt(probes, width)
         for terms in dealt:
             has_an_end = np.isin(terms, (0, probes.count - 1, *probes.edges)).any()
             seeds = _FEWEST_OUTPUTS if has_an_end else max(self.most_runs // len(dealt), 1)
@@ -167,12 +168,12 @@ class Prober(AddedData):
                 yield found
                 return
 
-    def _narrowed(self, probes: Probes, width: int) -> Iterator["_Attempt"]:
+    def _narrowed(self, probes: Probes, width: int, dealt: list[Array]) -> Iterator["_Attempt"]:
         """Where a probe is not exact, its terms are halved, following the larger error.
 
         Noise shrinks on the way, while a fault stays a whole term and ends up over its limit.
         """
-        fullest = max(self._first_attempts(probes, width), key=_Attempt.worst)
+        fullest = max(self._first_attempts(probes, width, dealt), key=_Attempt.worst)
         # A transform's worst noise can exceed a term, but its mean square stays far below.
         measures = [_Attempt.worst, *[_Attempt.energy] * (self.precision.algorithm != "direct")]
         for measure in measures:
@@ -221,7 +222,7 @@ class Prober(AddedData):
     def culprit(self) -> tuple[Observation | None, WrongTerm | None]:
         """For diagnosis: the fullest probe that fails, and its term if that is a single one."""
         for plan in (plan for node in self._sums() for plan in self._plans(node)):
-            path = list(self._narrowed(*plan))
+            path = list(self._narrowed(*plan, self._dealt(*plan)))
             wrong = [each for each in path if not each.seen.is_within(self.precision)]
             singles = [each for each in wrong if len(each.terms) == 1]
             if singles:
